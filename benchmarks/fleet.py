@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from simulated_fleet import simulate
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.support.simulated_fleet import simulate
 
 NODES = 1000
 

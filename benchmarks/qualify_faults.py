@@ -2,7 +2,7 @@
 
 python benchmarks/qualify_faults.py [faults] [healthy] [corruption]
 
-It needs gcc, the `dev` extra, and the public measurements that tests/measured_node.py reads.
+It needs gcc, the `dev` extra, and the public measurements that tests.support.measured_node reads.
 """
 
 import logging
@@ -13,11 +13,11 @@ from tempfile import TemporaryDirectory, mkdtemp
 
 import pytest
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-import measured_node
-from conftest import build_libraries
-from planted_faults import CORRUPTIONS, FAULTS, HEALTHY, corrupted_case
-from standin_node import StandinNode
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.support import measured_node
+from tests.support.planted_faults import CORRUPTIONS, FAULTS, HEALTHY, corrupted_case
+from tests.support.rigs import build_libraries
+from tests.support.standin_node import StandinNode
 
 FAULT_SEEDS, HEALTHY_SEEDS = 3, 6
 

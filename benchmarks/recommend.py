@@ -19,7 +19,7 @@ import jido
 from jido.ops import OPERATIONS
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT))
 os.environ["PATH"] += os.pathsep + str(ROOT / ".tools" / "llama.cpp" / "bin")
 
 
@@ -113,7 +113,7 @@ def shapes(seed):
 
 def model():
     """Deeper and wider at once, and both beyond the caches, as real models are."""
-    from tiny_models import write_gguf
+    from tests.support.tiny_models import write_gguf
 
     if not shutil.which("llama-bench"):
         return report(False, "llama-bench is not on the PATH")

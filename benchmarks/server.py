@@ -16,11 +16,10 @@ from tempfile import TemporaryDirectory
 
 import sqlalchemy as sa
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from serving import Served, postgresql
-
+sys.path.insert(0, str(Path(__file__).parent.parent))
 from jido.client.payload import payload
 from jido.server import database, intake, tables
+from tests.support.serving import Served, postgresql
 
 UPLOADS = 300
 STORED = 10_000

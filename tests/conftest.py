@@ -1,9 +1,5 @@
 import os
-import shutil
 import subprocess
-import sys
-from importlib.metadata import files
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -11,6 +7,14 @@ from hypothesis import settings
 
 from jido.backends import NO_TELEMETRY
 from jido.hardware.software import PERFORMANCE_VARIABLES
+from tests.support.rigs import (
+    CAPTURES,
+    JIDO,
+    MEASUREMENTS,
+    ROOT,
+    build_libraries,
+    needs,
+)
 
 os.environ.update(NO_TELEMETRY)
 # On some CPUs it would add a finding to every scan.
@@ -22,13 +26,16 @@ os.environ.pop("JIDO_PYTHON", None)
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
-ROOT = Path(__file__).parent.parent
 os.environ["PATH"] += os.pathsep + os.pathsep.join(
     [str(ROOT / ".tools/llama.cpp/bin"), "/usr/sbin"]
 )
-DATA = ROOT / "tests" / "data"
-JIDO = [sys.executable, "-m", "jido"]
-H100 = "NVIDIA H100 80GB HBM3|1b|2330|81559|9|0|132|128|1980|1980|2619|5120|16|0|0"
+
+
+def pytest_configure():
+    if os.environ.get("JIDO_ALL_TESTS"):
+        for needed in (CAPTURES, MEASUREMENTS):
+            if not any(needed.glob("*")):
+                raise pytest.UsageError(f"{needed} is missing, so its tests would be skipped")
 
 
 @pytest.fixture(autouse=True)
@@ -73,34 +80,16 @@ def libraries(tmp_path_factory):
     return build_libraries(tmp_path_factory.mktemp("driver"))
 
 
-def build_libraries(folder):
-    (header,) = (file.locate() for file in files("nvidia-nvml-dev") if file.name == "nvml.h")
-    build = ["gcc", "-shared", "-fPIC", "-w", f"-I{header.parent}", DATA / "nvidia_standin.c"]
-    subprocess.run([*build, "-o", folder / "libnvidia-ml.so.1"], check=True)
-    shutil.copy(folder / "libnvidia-ml.so.1", folder / "libcuda.so.1")
-    return folder
-
-
 @pytest.fixture
 def node(folder, libraries, monkeypatch):
-    from standin_node import StandinNode
+    from tests.support.standin_node import StandinNode
 
     return StandinNode(folder, libraries, monkeypatch)
 
 
-def needs(program):
-    """Its path. `scripts/test-tools` installs them all, and in CI none may be missing."""
-    path = shutil.which(program)
-    if path is None:
-        (pytest.fail if os.environ.get("JIDO_ALL_TESTS") else pytest.skip)(
-            f"{program} is not installed"
-        )
-    return path
-
-
 @pytest.fixture(scope="session")
 def postgres():
-    from serving import postgresql
+    from tests.support.serving import postgresql
 
     with postgresql() as new_database:
         yield new_database
@@ -115,7 +104,7 @@ def new_database(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def one_server(tmp_path_factory):
-    from serving import Served
+    from tests.support.serving import Served
 
     folder = tmp_path_factory.mktemp("server")
     with Served(folder / "server.db", folder, "--rate-limit=0") as served:

@@ -1,0 +1,109 @@
+"""One answer for a comparison, and each run of a history against the machine's normal."""
+
+import runpy
+
+import pytest
+
+from jido.analysis.comparison.compare import compare_results
+from jido.analysis.comparison.normal import departures
+from jido.report import markdown
+from jido.report.date_axis import DateAxis
+from jido.report.documents import comparison, history, machines
+from tests.support.made_up import CONTENDED, case, result
+from tests.support.report_cases import on_day
+from tests.support.rigs import ROOT
+
+SIMULATION = runpy.run_path(str(ROOT / "benchmarks" / "history.py"))
+
+
+def weekly(*speeds, **fields):
+    return [
+        on_day(7 * week, case(time_s=1e-3 / speed, seed=week, **fields))
+        for week, speed in enumerate(speeds)
+    ]
+
+
+def verdicts(results):
+    return [own[0].verdict if own else None for own in departures(results)]
+
+
+def opening(document):
+    return [(note.badge, note.text) for note in document.sections[0].blocks[:2]]
+
+
+def test_a_drop_is_found_and_stays_one():
+    results = weekly(1, 1.01, 0.99, 1, 1, 0.88, 0.88, 0.88, 0.88)
+    assert verdicts(results)[:3] == [None] * 3
+    assert verdicts(results)[5:] == ["slower"] * 4
+    (badge, text), _ = opening(history.document(results))
+    assert (badge, "12% under its normal" in text) == ("slower", True)
+    assert "slower for 4 runs, since 2026-02-05" in text
+
+
+def test_only_a_lasting_gain_moves_the_normal():
+    assert verdicts(weekly(1, 1, 1, 1, 1, 1.3, 1))[-2:] == ["faster", "same"]
+    assert verdicts(weekly(*[1] * 5, *[1.3] * 6, 1))[-1] == "slower"
+
+
+def test_a_contended_run_is_neither_judged_nor_remembered():
+    results = weekly(1, 1, 0.5, 1, 0.88)
+    results[2].results[0].warnings = CONTENDED
+    assert verdicts(results) == [None] * 4 + ["slower"]
+    assert "not held against a normal" in markdown.render(history.document(results[:3]))
+
+
+def test_one_slow_operation_comes_before_a_normal_mean():
+    results = [
+        on_day(day, *(case(f"b{n}", 1.2e-3 if (day, n) == (7, 0) else 1e-3) for n in range(20)))
+        for day in range(8)
+    ]
+    first, second = opening(history.document(results))
+    assert first == ("slower", "In the newest run, b0 is 17% under its normal.")
+    assert second[0] == "same"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("planted", ["12% drop after 5 runs", "17% decline over 12 runs"])
+def test_planted_changes_are_caught(planted):
+    assert SIMULATION["caught"](planted, 0.01, 20) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [0.01, 0.05])
+def test_a_steady_machine_seldom_raises_an_alarm(noise):
+    assert SIMULATION["false_alarms"](noise, 30) <= 0.03
+
+
+def test_a_chart_spaces_runs_by_their_dates():
+    moments = [on_day(day).created_at for day in (0, 1, 30)]
+    axis = DateAxis.of(moments)
+    assert list(map(axis.place, moments)) == [0, 1, 30]
+    assert axis.ticks(-1, 31, 4) == {0: "2026-01-01", 14: "2026-01-15", 28: "2026-01-29"}
+    assert list(axis.ticks(0, 0.1, 4).values()) == ["01-01 00:00", "01-01 01:00", "01-01 02:00"]
+
+
+def test_a_comparison_opens_with_one_answer_and_its_widest_gap():
+    a = result(case(), case("jax"), case("gone"))
+    b = result(case(time_s=2e-3, seed=1), case("jax", seed=1))
+    found = comparison.document(compare_results(a, b, 0.05)).sections[0].blocks
+    assert [note.text for note in found] == [
+        "B is slower: it takes 1.41x the time of A.",
+        "That is the geometric mean of 2 cases. "
+        "In 1, B is slower, most of all in matmul 8x8x8 fp32 numpy (2.00x).",
+        "B has no time for 1 case that A ran.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("times", "badge", "words"),
+    [
+        ((2, 1), "slower", "a is slower: it takes 2.00x the time of b."),
+        ((1, 1.07), "inconclusive", "Neither is shown to be faster overall: b takes 1.07x"),
+        ((3, 1, 2), "fastest", "b is the fastest. The others take 2.00x to 3.00x its time"),
+        ((1, 1.07, 2), "inconclusive", "is not shown to be faster than b."),
+    ],
+)
+def test_machines_get_one_answer(times, badge, words):
+    results = [result(case(time_s=ms / 1e3), host=str(n)) for n, ms in enumerate(times)]
+    note = machines.document(results, names="abc"[: len(times)]).sections[0].blocks[0]
+    assert (note.badge, words in note.text) == (badge, True), note.text

@@ -1,0 +1,160 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jido.config.options import make_settings
+from jido.config.problems import make_tasks
+from jido.config.sweep import parse_sweeps
+from jido.config.values import parse_threshold
+from jido.errors import UsageError
+from tests.support.rigs import ROOT
+
+
+def tasks(**options):
+    found = make_tasks(make_settings(options), 1)
+    return [task.case_id("", "", "").removesuffix("///").replace(".v1", "") for task in found]
+
+
+def test_the_default_is_three_shapes_of_four_operations_in_three_dtypes():
+    assert len(tasks()) == 36
+
+
+def test_lists_take_commas_repeat_and_ignore_case():
+    found = tasks(shape=["2X3x4, 2x3x4", (5, 6, 7)], dtype=["Float16,BF16", "half"])
+    assert found == [f"matmul/{s}/{d}" for s in ("2x3x4", "5x6x7") for d in ("fp16", "bf16")]
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("m=256..4096", [256, 512, 1024, 2048, 4096]),
+        ("m=3..20", [3, 6, 12]),
+        ("M = 256 .. 1024 + 256", [256, 512, 768, 1024]),
+        ("m=1,8,8,2..4", [1, 8, 2, 4]),
+    ],
+)
+def test_sweep_values(text, values):
+    assert parse_sweeps([text]) == ({"m": values}, [])
+
+
+@pytest.mark.parametrize(
+    "text", ["m", "m=", "m=0", "m=8..2", "m=1..9+0", "m=a", "m=1..999999999+1"]
+)
+def test_bad_sweeps(text):
+    with pytest.raises(UsageError):
+        parse_sweeps([text])
+
+
+def test_sweeps_reach_the_variants():
+    assert tasks(bench="matmul,mlp", sweep=["batch=1,4", "dtype=fp32"]) == [
+        "matmul/256x256x256/fp32",
+        "matmul/256x256x256/batch=4/fp32",
+        "mlp/1x256x512x256/fp32",
+        "mlp/4x256x512x256/fp32",
+    ]
+    assert tasks(bench="matmul", sweep="size=8", dtype="fp32") == ["matmul/8x8x8/fp32"]
+    assert tasks(sweep="stride=2", dtype="fp32")[0] == "conv2d/1x64x56x56x64x3/stride=2/fp32"
+    with pytest.raises(UsageError, match="must divide"):
+        tasks(sweep="kv_heads=3")
+    with pytest.raises(UsageError, match="unknown axis 'q'"):
+        tasks(sweep="q=3")
+
+
+@pytest.mark.parametrize("value", ["5%", "5", 5, 0.05, " 5 % "])
+def test_threshold_spellings(value):
+    assert parse_threshold(value) == pytest.approx(0.05)
+
+
+def test_a_threshold_that_may_lack_its_percent_sign_is_spelt_out(caplog):
+    assert (parse_threshold("0.5%"), parse_threshold("0.05"), caplog.text) == (0.005, 0.05, "")
+    assert parse_threshold("0.5") == 0.5
+    assert "0.5 means 50%" in caplog.text
+
+
+SHAPES = ["matmul/64x1024x32/fp32", "matmul/8x16x2048/fp32"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "m,k,n\n64,1024,32\n8,16,2048\n",
+        "\ufeffM;K;N\r\n64;1.024;32\r\n;;\r\n8;16;2.048",
+        "Shapes\n\nn\tnote\tk\tm\n32\ta, b\t1024\t64\n2048\t\t16\t8\n",
+        'sep=,\nMy layers,,\n"m","k","n"\r64,"1,024",32.0\r8, 16, 2048,,\r',
+        "Op,Shape\nMatMul,64 x 1024 x 32\nOp,Shape\n,8X16X2048\n",
+        "layer,m,k,n\nup,64,1024,32\ndown,8,16,2048\nTotal,72,1040,2080\n",
+        "Layers\n64x1024x32\n\n8x16x2048\n",
+    ],
+)
+def test_shape_lists_as_spreadsheets_save_them(folder, text):
+    (folder / "Shapes.CSV").write_bytes(text.encode())
+    assert tasks(shape="Shapes.CSV", dtype="fp32") == SHAPES
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"64,64,64\n", "needs a header"),
+        (b"m,k,n\n", "no shapes"),
+        (b"m,k,n\n1,2,3\n4,,6\n", "line 3: matmul needs a value for k"),
+        (b"m,k,n\n1,2.5,3\n", "line 2: k must be a whole number"),
+        (b"m,k,n\n1,1,024,3\n", "more cells"),
+        (b"m;k;n\n1;64.000;3\n", "could mean 64 or 64000"),
+        (b"m,k,n,m\n1,2,3,4\n", "two columns"),
+        ("m,k,n\n1,2,3\n".encode("utf-16"), "Save it as UTF-8"),
+    ],
+)
+def test_unclear_shape_lists_name_the_cause(folder, content, words):
+    (folder / "s.csv").write_bytes(content)
+    with pytest.raises(UsageError, match=words):
+        tasks(shape="s.csv")
+
+
+def test_a_row_can_set_its_dtype_and_params(folder):
+    (folder / "s.csv").write_text("b,h,s,d,Causal,KV heads\n1,4,8,2,TRUE,2\n1,4,8,2,FALSE,\n")
+    assert tasks(shape="s.csv", dtype="fp32") == [
+        "attention/1x4x8x2/causal=true/kv_heads=2/fp32",
+        "attention/1x4x8x2/fp32",
+    ]
+    assert tasks(shape=ROOT / "examples/shapes.csv")[-1] == "matmul/64x768x3072/bf16"
+
+
+def test_flags_override_a_suite_whose_paths_are_its_own(folder):
+    (folder / "sub").mkdir()
+    (folder / "sub/s.csv").write_text("shape\n2x3x4\n")
+    (folder / "sub/k.py").write_text("def f(a, b): ...")
+    suite = folder / "sub/suite.toml"
+    suite.write_text('Shapes = "s.csv"\ndtype = "fp16"\nbudget = 9\nkernel = "mine=k.py:f@torch"')
+    assert tasks(suite=suite) == ["matmul/2x3x4/fp16"]
+    assert tasks(suite=suite, dtype="bf16") == ["matmul/2x3x4/bf16"]
+    settings = make_settings({"suite": suite, "budget": 3})
+    assert (settings.budget_s, settings.kernel[0].backend) == (3, "pytorch")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("bench = matmul", "line 1"),
+        ("bnch = 'matmul'", "Did you mean bench"),
+        ("causal = 'no'", "true or false"),
+        ("# empty", "sets nothing"),
+        ("cases = [1]", "cases"),
+        ("threads = [1, 2]", "--threads must be a number"),
+    ],
+)
+def test_bad_suites(folder, text, words):
+    (folder / "s.toml").write_text(text)
+    with pytest.raises(UsageError, match=words):
+        tasks(suite="s.toml")
+
+
+@given(
+    st.sampled_from(["shape", "sweep", "dtype", "bench", "threads", "threshold", "baseline"]),
+    st.text("mx019.,=+-e% @\N{SUPERSCRIPT TWO}", max_size=10),
+)
+def test_any_text_gives_tasks_or_a_usage_error(option, text):
+    try:
+        outcome = tasks(**{option: text})
+    except UsageError as error:
+        outcome = str(error)
+    assert outcome

@@ -7,7 +7,7 @@ Names resolve on first use: workers load this package where only NumPy is instal
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from jido.errors import GateError as GateError

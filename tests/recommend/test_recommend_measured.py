@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 import jido
-from jido.config.model_sizes.geometry import read_config, read_gguf
+from jido.model_sizes.geometry import read_config, read_gguf
 from jido.recommend.footprint import as_gguf
 from jido.schema import store
 from jido.schema.model import ModelFacts, Quality

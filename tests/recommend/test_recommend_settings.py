@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import jido
-from jido.config.model_sizes.geometry import read_gguf
 from jido.config.options import make_settings
 from jido.config.problems import make_tasks
+from jido.model_sizes.geometry import read_gguf
 from jido.recommend import files
 from tests.support.advised import LLAMA_8B, ask, config, h100, laptop, mac, mi300x, option
 from tests.support.machines import install_tool

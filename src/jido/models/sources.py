@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from jido.config import hub, onnx_names
-from jido.config.model_sizes import geometry
 from jido.config.values import read_text
 from jido.errors import UsageError
+from jido.model_sizes import geometry
 from jido.models.inputs import OwnInputs
 from jido.schema.model import ModelFacts, ModelFormat
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from jido import tables
 from jido.config import hub
-from jido.config.model_sizes.geometry import read_config, read_gguf
 from jido.errors import JidoError, UsageError
+from jido.model_sizes.geometry import read_config, read_gguf
 from jido.schema.geometry import Geometry
 
 _NUMBER = r"(\d{1,5}(?:\.\d{1,3})?) ?([MBT])"

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from jido.config.model_sizes.geometry import read_gguf
+from jido.model_sizes.geometry import read_gguf
 from jido.recommend.footprint import Workload, as_stored, cache_bytes
 from tests.support.tiny_models import write_layout
 

@@ -1,33 +1,133 @@
-"""A GGUF's keys and tensors as a geometry."""
+"""A GGUF's header as a geometry. The gguf package's reader takes seconds over a vocabulary."""
 
+import math
+import os
 import re
+import struct
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from jido import tables
-from jido.config.model_sizes.gguf_header import TensorInfo, read_header
-from jido.config.model_sizes.groups import LayerCache, cache_fields, down_projections
-from jido.config.model_sizes.keys import Keys
+from jido.model_sizes.keys import Keys
+from jido.model_sizes.layer_plan import LayerCache, cache_fields, down_projections
 from jido.schema.geometry import Geometry
 
 _PART = re.compile(r"-\d{5}(-of-(\d{5})\.gguf)$", re.IGNORECASE)
 _TABLES = ("position_embd.weight", "per_layer_token_embd.weight")
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q"}
+_SCALARS[12] = "d"
+_STRING, _ARRAY = 8, 9
+_LONGEST_KEPT = 4096
 
 
-def _whole(path: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
-    keys, tensors = read_header(path)
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    size_bytes: int
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.shape)
+
+
+class _Cursor:
+    """Reads the file in place: mapping a whole model would not fit under `ulimit -v`."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.size = file, os.fstat(file.fileno()).st_size
+        # A version read in the wrong byte order has its low half empty.
+        self.order = ">" if file.read(2) == b"\0\0" else "<"
+        file.seek(4)
+
+    def take(self, code: str) -> tuple[Any, ...]:
+        return struct.unpack(self.order + code, self.file.read(struct.calcsize(self.order + code)))
+
+    def skip(self, count: int) -> None:
+        if count > self.size:
+            raise ValueError("it is cut short or damaged")
+        self.file.seek(count, os.SEEK_CUR)
+
+    def string(self) -> str:
+        (length,) = self.take("Q")
+        kept = self.file.read(min(length, _LONGEST_KEPT))
+        self.skip(length - len(kept))
+        return kept.decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind == _ARRAY:
+            return self._array(*self.take("IQ"))
+        if kind not in _SCALARS:
+            raise ValueError("its header is damaged")
+        return self.take(_SCALARS[kind])[0]
+
+    def _array(self, kind: int, count: int) -> list[Any] | None:
+        """None for the tokenizer's long lists, which are stepped over."""
+        if count > self.size - self.file.tell():
+            raise ValueError("it is cut short or damaged")
+        if count <= _LONGEST_KEPT:
+            return [self.value(kind) for _ in range(count)]
+        if kind in _SCALARS:
+            self.skip(count * struct.calcsize(_SCALARS[kind]))
+        elif kind == _STRING:
+            for _ in range(count):
+                self.skip(*self.take("Q"))
+        else:
+            raise ValueError("its header is damaged")
+        return None
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], list[_Tensor]]:
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise ValueError("it does not begin with GGUF")
+        return _parse(_Cursor(file))
+
+
+def _parse(cursor: _Cursor) -> tuple[dict[str, Any], list[_Tensor]]:
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+    version, tensor_count, key_count = cursor.take("IQQ")
+    if version not in (2, 3):
+        raise ValueError(f"it is of version {version}, and jido reads 2 and 3")
+    if tensor_count + key_count > 10**6:
+        raise ValueError("its header is damaged")
+    keys = {cursor.string(): cursor.value(*cursor.take("I")) for _ in range(key_count)}
+    tensors, end = [], 0
+    for _ in range(tensor_count):
+        name, (rank,) = cursor.string(), cursor.take("I")
+        if not 1 <= rank <= 4:
+            raise ValueError("its header is damaged")
+        *shape, kind, offset = cursor.take(f"{rank}QIQ")
+        if kind not in GGML_QUANT_SIZES:
+            raise ValueError(f"tensor type {kind} is newer than the gguf package; upgrade that")
+        block, block_bytes = GGML_QUANT_SIZES[kind]
+        size = math.prod(shape) * block_bytes // block
+        tensors.append(_Tensor(name, tuple(shape), GGMLQuantizationType(kind).name, size))
+        end = max(end, offset + size)
+    if cursor.file.tell() + end > cursor.size:
+        raise ValueError("it is cut short; download it again")
+    return keys, tensors
+
+
+def _whole(path: Path) -> tuple[dict[str, Any], list[_Tensor]]:
+    keys, tensors = _read_header(path)
     count = Keys(keys).number("split.count") or 1
     if count == 1:
         return keys, tensors
     if not (named := _PART.search(path.name)) or int(named[2]) != count:
         raise ValueError(f"it is one of {count} parts, and not named as llama-gguf-split does")
     stem = path.name[: named.start()]
-    parts = [read_header(path.with_name(f"{stem}-{n + 1:05}{named[1]}")) for n in range(count)]
+    parts = [_read_header(path.with_name(f"{stem}-{n + 1:05}{named[1]}")) for n in range(count)]
     return parts[0][0], [tensor for _, held in parts for tensor in held]
 
 
-def _quantization(keys: Keys, tensors: list[TensorInfo]) -> str:
+def _quantization(keys: Keys, tensors: list[_Tensor]) -> str:
     from gguf import LlamaFileType
 
     names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}

@@ -6,9 +6,9 @@ import struct
 
 import pytest
 
-from jido.config.model_sizes import meta_device
-from jido.config.model_sizes.geometry import read_config, read_gguf
 from jido.errors import UsageError
+from jido.model_sizes import meta_device
+from jido.model_sizes.geometry import read_config, read_gguf
 from jido.recommend import footprint
 from tests.support.advised import (
     DEEPSEEK_V3,

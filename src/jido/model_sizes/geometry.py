@@ -1,12 +1,23 @@
-"""A config.json as a geometry: by its family's formula, its tensors or transformers, or refused."""
+"""A model's dimensions, from a GGUF's header or a Hugging Face config.json.
 
+A config.json is sized by its family's formula, its tensors or transformers, or else refused.
+"""
+
+import json
 import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from jido import tables
-from jido.config.model_sizes import checkpoint, formula, layer_plan, meta_device
-from jido.config.model_sizes.keys import Keys, UnknownStructure
+from jido.config.values import read_file
+from jido.errors import UsageError
+from jido.model_sizes import checkpoint, formula, gguf_header, layer_plan, meta_device
+from jido.model_sizes.keys import Keys, UnknownStructure
 from jido.schema.geometry import Geometry
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -126,7 +137,7 @@ def _experts(keys: Keys, fields: dict[str, Any]) -> dict[str, Any]:
     return {"active_parameters": active, "experts": experts, "active_experts": chosen}
 
 
-def describe(config: dict[str, Any], folder: Path | None = None) -> Geometry:
+def _describe(config: dict[str, Any], folder: Path | None) -> Geometry:
     """`folder` may hold the model's safetensors."""
     text = _language_part(config)
     architecture = Keys(text).text("model_type")
@@ -165,3 +176,39 @@ def describe(config: dict[str, Any], folder: Path | None = None) -> Geometry:
         quantization=quantization,
         quantization_bits=bits,
     )
+
+
+@contextmanager
+def _reading(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename or path}: {error.strerror}.") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{first['loc'][0]} is {str(first['input'])[:40]}"
+        raise UsageError(f"cannot use {path} as {what}: {cause}.") from error
+    except (struct.error, OverflowError, RecursionError) as error:
+        raise UsageError(f"cannot use {path} as {what}: it is cut short or damaged.") from error
+    except UnknownStructure as error:
+        raise UsageError(f"cannot size {path}: {error}") from error
+    except ValueError as error:
+        raise UsageError(f"cannot use {path} as {what}: {error}.") from error
+
+
+def read_gguf(path: Path) -> Geometry:
+    """`path` may be any one part of a split model."""
+    with _reading(path, "a GGUF language model"):
+        return gguf_header.describe(path)
+
+
+def read_config(path: Path) -> Geometry:
+    content = read_file(path, "configuration")
+    with _reading(path, "a language model's config.json"):
+        try:
+            config = json.loads(content)
+        except ValueError as error:
+            raise ValueError(f"it is not JSON ({error})") from error
+        if not isinstance(config, dict):
+            raise ValueError("it is not a JSON object")
+        return _describe(config, path.parent if path.name == "config.json" else None)

@@ -1,10 +1,14 @@
-"""Which blocks each layer of a config.json has, under each family's spelling."""
+"""Which blocks each layer has, under each family's spelling, and the groups of like layers."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from jido.config.model_sizes.keys import Keys, UnknownStructure
+from jido.model_sizes.keys import Keys, UnknownStructure
+from jido.schema.geometry import CacheGroup, DownProjections
 
+Down = tuple[int, int, bool]
+"""A down projection: its row length, its parameters, and whether it is a routed expert's."""
 Family = Mapping[str, Any]
 """A row of data/families.toml."""
 
@@ -110,4 +114,31 @@ def sparse_layers(keys: Keys, layers: int) -> list[bool]:
         and n not in dense
         and (often is None or (often[n] > 0 and n % often[n] == 0))
         for n in range(layers)
+    ]
+
+
+class LayerCache(NamedTuple):
+    kv_heads: int
+    values: int
+    window: int | None
+
+
+def cache_fields(caches: Sequence[LayerCache]) -> dict[str, Any]:
+    windows = [cache.window for cache in caches if cache.window]
+    return {
+        "caches": [CacheGroup(layers=n, **each._asdict()) for each, n in Counter(caches).items()],
+        "cached_layers": len(caches),
+        "sliding_layers": len(windows),
+        "sliding_window": max(windows, default=None),
+    }
+
+
+def down_projections(matrices: Iterable[Down]) -> list[DownProjections]:
+    totals: Counter[tuple[int, bool]] = Counter()
+    for row_length, parameters, routed in matrices:
+        totals[row_length, routed] += parameters
+    return [
+        DownProjections(row_length=row_length, parameters=parameters, routed=routed)
+        for (row_length, routed), parameters in sorted(totals.items())
+        if parameters
     ]

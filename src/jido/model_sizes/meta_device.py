@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import jido
-from jido.config.model_sizes.formula import HEADS, INNER, head_sizes
-from jido.config.model_sizes.groups import LayerCache, cache_fields
-from jido.config.model_sizes.keys import Keys, UnknownStructure
-from jido.config.model_sizes.layer_plan import CHOSEN
+from jido.model_sizes.formula import HEADS, INNER, head_sizes
+from jido.model_sizes.keys import Keys, UnknownStructure
+from jido.model_sizes.layer_plan import CHOSEN, LayerCache, cache_fields
 
 _SCRIPT = Path(jido.__file__).parent / "worker" / "meta_model.py"
 _TIMEOUT_S = 180

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jido.config.model_sizes.groups import down_projections
+from jido.model_sizes.layer_plan import down_projections
 
 Shapes = Mapping[str, Sequence[int]]
 

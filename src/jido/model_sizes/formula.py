@@ -4,10 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from jido.config.model_sizes import layer_plan
-from jido.config.model_sizes.groups import Down, LayerCache, cache_fields, down_projections
-from jido.config.model_sizes.keys import Keys
-from jido.config.model_sizes.layer_plan import CHOSEN, EXPERTS, Family
+from jido.model_sizes import layer_plan
+from jido.model_sizes.keys import Keys
+from jido.model_sizes.layer_plan import (
+    CHOSEN,
+    EXPERTS,
+    Down,
+    Family,
+    LayerCache,
+    cache_fields,
+    down_projections,
+)
 
 HEADS = ("num_attention_heads", "n_head", "n_heads")
 INNER = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from jido import tables
-from jido.config.model_sizes.geometry import read_config, read_gguf
 from jido.errors import UsageError
+from jido.model_sizes.geometry import read_config, read_gguf
 from tests.support.advised import DEEPSEEK_V3, LLAMA_8B, QWEN_30B_A3B, config
 from tests.support.tiny_models import write_gguf
 

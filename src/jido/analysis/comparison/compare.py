@@ -15,12 +15,12 @@ from pydantic import ValidationError
 
 from jido.analysis.comparison.differences import differences
 from jido.analysis.comparison.noise import Noise, is_spread
-from jido.analysis.comparison.profiles import operator_changes
+from jido.analysis.comparison.profiles import is_pass, operator_changes
 from jido.analysis.rates import operation_of, tflops_of
 from jido.analysis.statistics import stats
 from jido.analysis.statistics.estimate import Estimate
 from jido.errors import UsageError
-from jido.schema.comparison import ComparedCase, Comparison, Named, Unpaired
+from jido.schema.comparison import ComparedCase, Comparison, Named, OperatorChange, Unpaired
 from jido.schema.result import Case, Result, Timing, Total, Verdict
 from jido.schema.settings import DEFAULT_THRESHOLD, Stat
 
@@ -28,6 +28,7 @@ _LEAST_DRIFT = 0.03
 _LEAST_SPREAD_DRIFT = 0.01
 _UNCALIBRATED_DRIFT = 0.10
 _FORECAST_SLACK = 2.0
+_CONTENDED = "{} was contended."
 # A runbook has one process on each GPU, where the layout of host memory matters little.
 _RUNBOOK_GAP = math.log(1.15)
 
@@ -69,9 +70,18 @@ def contended(case: Case) -> bool:
 
 
 def despite_contention(verdict: Verdict, a: Case, b: Case) -> Verdict:
+    return _unless_explained(verdict, contended(a), contended(b))
+
+
+def _unless_explained(verdict: Verdict, a_contended: bool, b_contended: bool) -> Verdict:
     """Contention only ever slows, so it cannot explain the disturbed side being the faster."""
-    explained = (contended(a) and verdict != "slower") or (contended(b) and verdict != "faster")
+    explained = (a_contended and verdict != "slower") or (b_contended and verdict != "faster")
     return "inconclusive" if explained else verdict
+
+
+def contended_cases(comparison: Comparison, side: str) -> int:
+    """How many of the compared cases were contended on side A or B."""
+    return sum(_CONTENDED.format(side) in (case.note or "") for case in comparison.cases)
 
 
 def within_run(verdict: Verdict, a: Case, b: Case) -> Verdict:
@@ -103,17 +113,29 @@ def compare_results(a: Result, b: Result, threshold: float) -> Comparison:
     pairs = [(case, in_b[key]) for key, case in in_a.items() if key in in_b]
     timed = [pair for pair in pairs if _comparable(*pair)]
     terms = terms_of(a, b, threshold, len(timed), (Noise(a), Noise(b)))
+    cases = [compare_cases(*pair, terms) for pair in timed]
     return Comparison(
         threshold=threshold,
         same_host=a.machine.same_host(b.machine),
-        cases=[compare_cases(*pair, terms) for pair in timed],
+        cases=cases,
         changed=[_unpaired(*pair) for pair in pairs if _changed(*pair)],
         only_a=[_unpaired(case, None) for key, case in in_a.items() if key not in in_b],
         only_b=[_unpaired(None, case) for key, case in in_b.items() if key not in in_a],
         differences=differences(a, b),
-        operators=operator_changes(a.profile, b.profile) if a.profile and b.profile else [],
+        operators=_operators(a, b, cases),
         totals=_paired_totals(a, b),
     )
+
+
+def _operators(a: Result, b: Result, cases: Sequence[ComparedCase]) -> list[OperatorChange]:
+    """A profile's rows are as disturbed as the passes that were timed beside them."""
+    if not (a.profile and b.profile):
+        return []
+    disturbed = [any(map(contended, filter(is_pass, side.results))) for side in (a, b)]
+    changes = operator_changes(a.profile, b.profile, cases)
+    for each in changes:
+        each.verdict = _unless_explained(each.verdict, *disturbed)
+    return changes
 
 
 def _paired_totals(a: Result, b: Result) -> list[tuple[Total, Total]]:
@@ -231,7 +253,7 @@ def compare_cases(a: Case, b: Case, terms: Terms) -> ComparedCase:
     if own.processes < 2 and verdict != "same" and abs(raw.centre) < least_gap:
         verdict = "inconclusive"
     verdict = despite_contention(verdict, a, b)
-    notes += [f"{side} was contended." for side, case in (("A", a), ("B", b)) if contended(case)]
+    notes += [_CONTENDED.format(side) for side, case in (("A", a), ("B", b)) if contended(case)]
     if (time_a, first.rounds) == (time_b, second.rounds):
         verdict = "same"
     return ComparedCase(

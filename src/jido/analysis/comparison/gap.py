@@ -1,15 +1,18 @@
 """One verdict and one ratio for two results, from those of their cases or tasks."""
 
 import math
+import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from jido.analysis.comparison.profiles import is_pass
 from jido.analysis.comparison.ranking import Slowdown, equal_operations, over_tasks
 from jido.schema.comparison import Comparison, Named
 from jido.schema.result import Case, Verdict
 
-OPPOSITE: dict[Verdict, Verdict] = {"faster": "slower", "slower": "faster"}
+_OPPOSITE: dict[Verdict, Verdict] = {"faster": "slower", "slower": "faster"}
 
 Part = tuple[Case | Named, Slowdown]
 
@@ -30,12 +33,28 @@ class TimeGap:
         return max(having, key=lambda part: abs(math.log(part[1].ratio)))
 
 
-def _verdict(weighted: Sequence[tuple[float, Verdict]], ratio: float, threshold: float) -> Verdict:
-    if ratio >= 1:
-        return over_tasks(weighted, math.log(ratio), threshold)
-    mirrored = [(weight, OPPOSITE.get(verdict, verdict)) for weight, verdict in weighted]
-    found = over_tasks(mirrored, -math.log(ratio), threshold)
-    return OPPOSITE.get(found, found)
+class _Change(NamedTuple):
+    weight: float
+    change: float
+    verdict: Verdict
+
+
+def _verdict(
+    rows: Sequence[_Change], threshold: float, as_log: Callable[[float], float]
+) -> Verdict:
+    """Of rows whose changes add up to a gap, which `as_log` makes the logarithm of a ratio.
+
+    Contention could explain the change of an inconclusive row. So that may count against the
+    verdict, but never for it.
+    """
+    sign = 1 if sum(row.change for row in rows) >= 0 else -1
+    shown = sum(
+        row.change for row in rows if row.verdict != "inconclusive" or sign * row.change < 0
+    )
+    mirror = {} if sign > 0 else _OPPOSITE
+    weighted = [(row.weight, mirror.get(row.verdict, row.verdict)) for row in rows]
+    found = over_tasks(weighted, sign * as_log(shown), threshold)
+    return mirror.get(found, found)
 
 
 def gap_of(parts: Sequence[Part], threshold: float) -> TimeGap | None:
@@ -43,23 +62,32 @@ def gap_of(parts: Sequence[Part], threshold: float) -> TimeGap | None:
     if not parts:
         return None
     weights = equal_operations([case for case, _ in parts])
-    weighted = [(weight, each) for weight, (_, each) in zip(weights, parts, strict=True)]
-    ratio = math.exp(sum(w * math.log(each.ratio) for w, each in weighted) / sum(weights))
-    return TimeGap(
-        ratio, _verdict([(w, each.verdict) for w, each in weighted], ratio, threshold), parts
-    )
+    rows = [
+        _Change(weight, weight * math.log(each.ratio), each.verdict)
+        for weight, (_, each) in zip(weights, parts, strict=True)
+    ]
+    ratio = math.exp(sum(row.change for row in rows) / sum(weights))
+    return TimeGap(ratio, _verdict(rows, threshold, lambda logs: logs / sum(weights)), parts)
 
 
-def gap_of_cases(comparison: Comparison) -> TimeGap | None:
-    parts = [(case, Slowdown(case.ratio, case.ci95, case.verdict)) for case in comparison.cases]
+def gap_of_comparison(comparison: Comparison) -> TimeGap | None:
+    """Two profiles are judged by their whole passes, or without those by their operators."""
+    cases = comparison.cases
+    if comparison.operators and not (cases := list(filter(is_pass, cases))):
+        return _gap_of_operators(comparison)
+    parts = [(case, Slowdown(case.ratio, case.ci95, case.verdict)) for case in cases]
     return gap_of(parts, comparison.threshold)
 
 
-def gap_of_operators(comparison: Comparison) -> TimeGap | None:
-    """Two profiles are judged by their whole time, in which a row counts by its own."""
-    rows = comparison.operators
-    before, after = sum(row.time_a_s for row in rows), sum(row.time_b_s for row in rows)
+def _gap_of_operators(comparison: Comparison) -> TimeGap | None:
+    """The whole time, in which a row counts by its own."""
+    changes = comparison.operators
+    before, after = sum(row.time_a_s for row in changes), sum(row.time_b_s for row in changes)
     if not (before > 0 and after > 0):
         return None
-    weighted = [(max(row.time_a_s, row.time_b_s), row.verdict) for row in rows]
-    return TimeGap(after / before, _verdict(weighted, after / before, comparison.threshold), [])
+    rows = [_Change(max(row.time_a_s, row.time_b_s), row.change_s, row.verdict) for row in changes]
+
+    def as_log(change_s: float) -> float:
+        return math.log(max(1 + change_s / before, sys.float_info.min))
+
+    return TimeGap(after / before, _verdict(rows, comparison.threshold, as_log), [])

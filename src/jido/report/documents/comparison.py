@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
 
-from jido.analysis.comparison.gap import gap_of_cases, gap_of_operators
+from jido.analysis.comparison.compare import contended_cases
+from jido.analysis.comparison.gap import gap_of_comparison
 from jido.analysis.grouping import grouped
 from jido.report import gaps, units, view
 from jido.report.document import Block, Cell, Document, Footnote, Note, Section, Table, at_most
@@ -26,11 +26,14 @@ def document(comparison: Comparison) -> Document:
 
 def _answer(comparison: Comparison) -> list[Note]:
     notes = []
-    if gap := gap_of_operators(comparison):
-        notes = [gaps.answer(gap, "A", "B")]
-    elif gap := gap_of_cases(comparison):
+    if gap := gap_of_comparison(comparison):
         notes = [gaps.answer(gap, "A", "B")]
         notes += [gaps.grounds(gap, "B", "case", view.full_name)] if gap.parts[1:] else []
+    for side in "AB":
+        if count := contended_cases(comparison, side):
+            text = f"{side} was contended in {units.count(count, 'case')}, so its times and totals "
+            text += f"may be too high. Measure {side} again on a quiet machine."
+            notes.append(Note(text, "warn", "contended"))
     if lost := sum(case.regression for case in (*comparison.changed, *comparison.only_a)):
         notes.append(
             Note(f"B has no time for {units.count(lost, 'case')} that A ran.", "bad", "lost")
@@ -69,16 +72,7 @@ def _operators(changes: Sequence[OperatorChange]) -> Section:
         before, after = sum(each.time_a_s for each in own), sum(each.time_b_s for each in own)
         times = f"from {units.duration(before)} to {units.duration(after)}"
         text = f"The rows of the {view.phase_name(phase)} went {times}. "
-        way = "slower" if after > before else "faster"
-        clear = [each for each in own if each.verdict == way]
-        if clear:
-            names = some(map(view.operator_name, clear), 3)
-            gained = units.duration(abs(sum(each.change_s for each in clear)))
-            text += f"Clearly {way}, by {gained} in all: {names}."
-        else:
-            moved = (each for each in own if (each.change_s > 0) == (after > before))
-            names = ", ".join(map(view.operator_name, islice(moved, 3))) or "none"
-            text += f"No row changed by more than two runs can. The largest changes: {names}."
+        text += _clear_changes(own)
         rows: list[list[Cell | str]] = [
             [
                 view.operator_name(each),
@@ -100,6 +94,19 @@ def _operators(changes: Sequence[OperatorChange]) -> Section:
     return Section("Operators", blocks)
 
 
+def _clear_changes(changes: Sequence[OperatorChange]) -> str:
+    said = []
+    for way in ("slower", "faster"):
+        if clear := [each for each in changes if each.verdict == way]:
+            gained = units.duration(abs(sum(each.change_s for each in clear)))
+            said.append(
+                f"Clearly {way}, by {gained} in all: {some(map(view.operator_name, clear), 3)}."
+            )
+    largest = ", ".join(view.operator_name(each) for each in changes[:3] if each.change_s)
+    unclear = f"No row changed by more than two runs can. The largest changes: {largest or 'none'}."
+    return " ".join(said) or unclear
+
+
 def _totals(pairs: Sequence[tuple[Total, Total]]) -> list[Block]:
     rows = [
         [
@@ -118,13 +125,19 @@ def _totals(pairs: Sequence[tuple[Total, Total]]) -> list[Block]:
 
 
 def summary(comparison: Comparison) -> str:
+    """Every verdict that the report's answer can rest on is counted here."""
+    operators = comparison.operators and f"Operators: {_tally(comparison.operators)}."
     if not comparison.cases:
-        return "B against A." if comparison.operators else "No case was timed in both runs."
-    verdicts: Counter[str] = Counter(case.verdict for case in comparison.cases)
-    order = ("faster", "slower", "same", "inconclusive")
-    tally = ", ".join(f"{verdicts[verdict]:,} {verdict}" for verdict in order)
+        return f"B against A. {operators}" if operators else "No case was timed in both runs."
     where = "one machine" if comparison.same_host else "two machines"
-    return f"B against A, on {where}, with a {comparison.threshold * 100:.3g}% threshold: {tally}."
+    terms = f"B against A, on {where}, with a {comparison.threshold * 100:.3g}% threshold"
+    return units.words(f"{terms}: {_tally(comparison.cases)}.", operators)
+
+
+def _tally(rows: Sequence[ComparedCase | OperatorChange]) -> str:
+    verdicts: Counter[str] = Counter(row.verdict for row in rows)
+    order = ("faster", "slower", "same", "inconclusive")
+    return ", ".join(f"{verdicts[verdict]:,} {verdict}" for verdict in order)
 
 
 def change(difference: Difference) -> str:

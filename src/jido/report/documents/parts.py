@@ -225,9 +225,22 @@ def problems(result: Result) -> list[Note]:
     return [*nothing_ran(result), *failed, *warnings(result)]
 
 
-def warnings(result: Result) -> list[Note]:
-    """Those of its cases, then those of its machine."""
-    warned = [(*warning, case) for case in result.results for warning in view.warnings_of(case)]
+def contention(cases: Iterable[Case], effect: str) -> list[Note]:
+    """One warning if any case was contended. `effect` says what that does to the report."""
+    found = [
+        (code, message, case)
+        for case in cases
+        for code, message in view.warnings_of(case)
+        if code == "contended"
+    ]
+    notes = _said_once(found, "warn", "contended")
+    return [replace(note, text=f"{effect} {note.text}") for note in notes]
+
+
+def warnings(result: Result, but: str = "") -> list[Note]:
+    """Those of its cases, less any with the code `but`, then those of its machine."""
+    every = ((*warning, case) for case in result.results for warning in view.warnings_of(case))
+    warned = [each for each in every if each[0] != but]
     wrong = _said_once((each for each in warned if each[0] == "wrong_elsewhere"), "bad", "unranked")
     others = _said_once((each for each in warned if each[0] != "wrong_elsewhere"), "warn", "warn")
     return [

@@ -4,12 +4,13 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from jido.analysis.comparison.profiles import is_pass
 from jido.analysis.grouping import grouped
 from jido.report import rooflines, units, view
 from jido.report.document import Block, Cell, Facts, Note, Section, Table
 from jido.report.documents import parts, shapes
 from jido.schema.profile import OUTSIDE, ModelProfile, Operator, Phase
-from jido.schema.result import Result
+from jido.schema.result import Case, Result
 from jido.wording import some
 
 _TOP_ROWS = 12
@@ -18,7 +19,10 @@ _WORTH_TRYING = 0.9
 _LONGEST_LAYER = 44
 
 
-def sections(result: Result, profile: ModelProfile, brief: bool) -> Iterator[Section]:
+def sections(
+    result: Result, profile: ModelProfile, measured: Sequence[Case], brief: bool
+) -> Iterator[Section]:
+    """`measured` has every case behind the figures, even those that a filter hides."""
     by_phase = grouped(profile.operators, lambda row: row.phase)
     tables, advice = [], []
     for phase in (each for each in profile.phases if each.name in by_phase and each.total_s):
@@ -36,8 +40,10 @@ def sections(result: Result, profile: ModelProfile, brief: bool) -> Iterator[Sec
     warnings = [Note(each.message, "warn", each.code) for each in profile.notices]
     warnings += parts.failures(result)
     if profile.is_local and not brief:
-        warnings += parts.warnings(result)
-    summary = Section("Summary", [*advice, *warnings, *_next_step(result, profile)])
+        warnings += parts.warnings(result, but="contended")
+    summary = Section(
+        "Summary", [*_contention(measured), *advice, *warnings, *_next_step(result, profile)]
+    )
     if brief:
         yield from [*tables, Section("", key), summary]
     else:
@@ -48,6 +54,16 @@ def sections(result: Result, profile: ModelProfile, brief: bool) -> Iterator[Sec
         yield from [parts.machine_section(result)] if profile.is_local else []
 
 
+def _contention(measured: Sequence[Case]) -> list[Note]:
+    passes, replays = filter(is_pass, measured), (case for case in measured if not is_pass(case))
+    return [
+        *parts.contention(
+            passes, "The machine was busy, so the rows' times and shares may be wrong."
+        ),
+        *parts.contention(replays, "The machine was busy, so the best backends may be wrong."),
+    ]
+
+
 def _not_replayed(profile: ModelProfile) -> Iterator[Note]:
     left = (row for row in profile.operators if row.not_replayed and row.is_kernel)
     for reason, rows in grouped(left, lambda row: row.not_replayed).items():
@@ -56,7 +72,7 @@ def _not_replayed(profile: ModelProfile) -> Iterator[Note]:
 
 
 def _subject(result: Result, profile: ModelProfile) -> str:
-    passes = (case for case in result.results if "model" in case.params)
+    passes = filter(is_pass, result.results)
     own = next(
         (
             units.joined(

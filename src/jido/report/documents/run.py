@@ -40,9 +40,9 @@ def document(
     if result.qualification:
         sections = qualification.sections(result, evidence, brief)
     elif result.profile:
-        sections = profile.sections(result, result.profile, brief)
+        sections = profile.sections(result, result.profile, whole.results, brief)
     elif result.tuning:
-        sections = tuning.sections(result, result.tuning, brief)
+        sections = tuning.sections(result, result.tuning, whole.results, brief)
     else:
         sections = _brief_sections(result) if brief else _sections(result, evidence, tasks)
     summed_up = brief and (result.qualification or result.kind in ("model", "profile"))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
+from jido.analysis.comparison.compare import contended
 from jido.analysis.grouping import grouped
 from jido.report import charts, units, view
 from jido.report.document import Block, Cell, Facts, Note, Plots, Section, Table, Tone
@@ -26,7 +27,10 @@ _LATENCY = (
 _SURE_P99 = 300
 
 
-def sections(result: Result, tuning: Tuning, brief: bool) -> Iterator[Section]:
+def sections(
+    result: Result, tuning: Tuning, measured: Sequence[Case], brief: bool
+) -> Iterator[Section]:
+    """`measured` has every case behind the choice, even those that a filter hides."""
     picked = {case.case_id: case for case in result.results}
     tuning = tuning.model_copy(
         update={"candidates": [x for x in tuning.candidates if x.case_id in picked]}
@@ -41,7 +45,11 @@ def sections(result: Result, tuning: Tuning, brief: bool) -> Iterator[Section]:
         text = f"{units.count(left, 'slower setup')} left out; --markdown and --html list all."
         key.append(Note(text, "dim"))
     table: list[Block] = [_table(shown, picked, brief), *key] if shown else []
-    choice = Section(f"Choice for {tuning.model}", [*_choice(result, tuning), *notes])
+    # A setup that lost while it was disturbed may be the best one.
+    busy = parts.contention(
+        measured, "The machine was busy, so the choice and its figures may be wrong."
+    )
+    choice = Section(f"Choice for {tuning.model}", [*busy, *_choice(result, tuning), *notes])
     evidence = [
         Section("Trade-off", [*table, *(Plots([plot]) for plot in charts.trade_off(result))]),
         Section("Not measured", list(_not_measured(result))),
@@ -101,7 +109,7 @@ def _table(candidates: Sequence[Candidate], cases: dict[str, Case], brief: bool)
             f"{each.samples:,}",
             models.error_text(each.error),
             *models.quality_cells(each.quality)[:2],
-            Cell(*_STANDINGS[each.standing]),
+            Cell(*_STANDINGS[each.standing], "contended" if contended(cases[each.case_id]) else ""),
         ]
         for each in candidates
     ]

@@ -37,8 +37,8 @@ def test_numpy_and_onnxruntime_on_x86_always_widen(result, backend):
 
 
 def test_a_kernel_gets_its_backends_arrays_with_telemetry_off(monkeypatch):
-    for name in ("ORT_DISABLE_TELEMETRY", "CI"):
-        monkeypatch.delenv(name)
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.setenv("CI", "the user's own")
     names = {"torch": "pytorch", "jax": "jax", "onnxruntime": "ort", "openvino": "openvino"}
     kernels = [f"{DATA}/kernels.py:on_{name}@{backend}" for name, backend in names.items()]
     kernels.append(f"{DATA}/kernels.py:telemetry_is_off")

@@ -216,5 +216,9 @@ def on_openvino(a, b):
 
 
 def telemetry_is_off(a, b):
-    assert (os.environ["ORT_DISABLE_TELEMETRY"], os.environ["CI"]) == ("1", "true")
+    from openvino.tools.ovc import convert_impl, telemetry_stub, telemetry_utils
+
+    assert convert_impl.tm is telemetry_utils.tm is telemetry_stub
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
+    assert os.environ["CI"] == "the user's own"
     return a @ b

@@ -174,7 +174,7 @@ def provider_name(full_name: str) -> str:
 # Set in every worker, since a user's kernel may import any framework.
 NO_TELEMETRY = {
     "ORT_DISABLE_TELEMETRY": "1",
-    "CI": "true",  # OpenVINO's only switch that leaves the user's consent file alone.
+    "OPENVINO_TELEMETRY_OPTOUT": "1",  # For older releases, see worker/boot.py.
     "NNCF_CI": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",

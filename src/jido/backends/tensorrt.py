@@ -1,9 +1,9 @@
 """TensorRT 10 or later, on strongly typed engines built from the ONNX graphs and cached."""
 
-import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +32,6 @@ class _Logger(trt.ILogger):  # type: ignore[misc]
 
     def failure(self, what: str) -> RuntimeError:
         return RuntimeError(f"TensorRT could not {what}: {' '.join(self.errors[:2])}")
-
-
-def _store(path: Path, plan: Any) -> None:
-    with suppress(OSError):  # Without a cache it only takes longer.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_bytes(plan)
-        draft.replace(path)
-    file_cache.trim(path.parent)
 
 
 class Adapter:
@@ -115,15 +106,16 @@ class Adapter:
     def _engine(self, model: bytes, tf32: bool) -> tuple[Any, bool]:
         """An engine fits one release, GPU model and precision only."""
         override = os.environ.get("NVIDIA_TF32_OVERRIDE")
-        key = hashlib.sha256(repr((self.version, self.target.model, tf32, override)).encode())
-        key.update(model)
-        path = Path(self.target.cache_folder, "tensorrt", f"{key.hexdigest()[:32]}.engine")
-        with suppress(OSError):
-            if (engine := self._runtime.deserialize_cuda_engine(path.read_bytes())) is not None:
-                return engine, True
-        plan = self._plan(model, tf32)
-        _store(path, plan)
-        if (engine := self._runtime.deserialize_cuda_engine(plan)) is None:
+        key = [self.version, self.target.model, tf32, override, model]
+        built = cache(lambda: self._plan(model, tf32))
+        folder = Path(self.target.cache_folder, "tensorrt")
+        entry = file_cache.cached(folder, key, lambda to: (to / "plan").write_bytes(built()))
+        if entry and not built.cache_info().currsize:
+            with suppress(OSError):  # Another run may have trimmed it away.
+                plan = (entry / "plan").read_bytes()
+                if (engine := self._runtime.deserialize_cuda_engine(plan)) is not None:
+                    return engine, True
+        if (engine := self._runtime.deserialize_cuda_engine(built())) is None:
             raise self._logger.failure("load its engine")
         return engine, False
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from jido.analysis.cpu_limits import native_dtypes
+from jido.backends import file_cache
 from jido.errors import JidoError, UsageError
 from jido.hardware.environments import cache_folder
 from jido.harness.group import WorkerGroup, WorkerSpec
@@ -253,13 +254,20 @@ class Original:
         """A failure holds for all of its `kind`, so that it is not waited for again."""
         if key not in self._files and kind not in self._files:
             try:
-                self._files[key] = make().fields["path"]
+                self._files[key] = self._kept(make().fields)
             except Failure as failure:
                 self._files[kind] = Failure("unsupported", failure.reason)
         made = self._files.get(key) or self._files[kind]
         if isinstance(made, Failure):
             raise made
         return made
+
+    def _kept(self, reply: Mapping[str, str]) -> str:
+        if "unwritable" in reply:
+            raise JidoError(reply["unwritable"])
+        if reply["path"] not in self._files.values():
+            file_cache.hold(Path(reply["path"]))
+        return reply["path"]
 
     def _quantize(self, who: Implementation, path: Path, point: Params) -> Message:
         stacked: Mapping[str, Any] = {}

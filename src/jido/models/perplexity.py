@@ -3,9 +3,9 @@
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from jido.analysis.grouping import grouped
+from jido.backends import file_cache
 from jido.config.values import read_text
 from jido.errors import JidoError, UsageError
 from jido.hardware.environments import cache_folder
@@ -54,11 +54,10 @@ class Perplexities:
         ]
         for files in grouped(ggufs if self._text else [], _model_of).values():
             files.sort(key=lambda each: -each.source.facts.size_bytes)
-            cache_folder().mkdir(parents=True, exist_ok=True)
             # The logits take a gigabyte or so, and the usual place may be in memory.
-            with TemporaryDirectory(prefix="logits-", dir=cache_folder()) as folder:
+            with file_cache.scratch(cache_folder()) as folder:
                 Path(folder, "text").write_text(self._text or "", "utf-8")
-                self._measure_one_model(files, folder, workers, announce)
+                self._measure_one_model(files, str(folder), workers, announce)
 
     def _measure_one_model(
         self,

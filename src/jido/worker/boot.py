@@ -35,6 +35,10 @@ if __name__ == "__main__":
     os.dup2(2, 1)
     faulthandler.enable(all_threads=False)
 
+    # Without this package OpenVINO and NNCF send nothing. Its older releases have no switch but
+    # CI=true, which they read at every conversion, and which would change what users' code does.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+
     folder = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     init = os.path.join(folder, "__init__.py")
     spec = spec_from_file_location("jido", init, submodule_search_locations=[folder])

@@ -25,6 +25,14 @@ def _naming_what_is_absent(handler: Handler) -> Handler:
     return handle
 
 
+def _file_reply(make: Callable[[], object]) -> Message:
+    """That a file cannot be written says nothing of the model, so it is no failure of a case."""
+    try:
+        return Message("ok", {"path": str(make())})
+    except OSError as error:
+        return Message("ok", {"unwritable": str(error)})
+
+
 class OriginalServer:
     user_file: str | None = None
     file: ModelFile
@@ -72,7 +80,7 @@ class OriginalServer:
     @_naming_what_is_absent
     def export(self, request: Message) -> Message:
         folder, dtype = Path(request.fields["folder"]), request.fields["dtype"]
-        return Message("ok", {"path": self._original().export(folder, dtype, feeds_in(request))})
+        return _file_reply(lambda: self._original().export(folder, dtype, feeds_in(request)))
 
     @_naming_what_is_absent
     def quantize(self, request: Message) -> Message:
@@ -82,5 +90,5 @@ class OriginalServer:
             dict(zip(stacked, each, strict=True)) for each in zip(*stacked.values(), strict=True)
         ]
         quantize = getattr(engine_module("quantize"), f"for_{fields['engine']}")
-        path = quantize(Path(self.file.path), Path(fields["folder"]), batches, fields["saturates"])
-        return Message("ok", {"path": str(path)})
+        path, folder = Path(self.file.path), Path(fields["folder"])
+        return _file_reply(lambda: quantize(path, folder, batches, fields["saturates"]))

@@ -24,7 +24,7 @@ def _cached(
     def explained(draft: Path) -> None:
         try:
             make(draft)
-        except (Unsupported, MemoryError):
+        except (Unsupported, MemoryError, OSError):
             raise
         except Exception as error:
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
@@ -88,7 +88,10 @@ def for_openvino(path: Path, folder: Path, batches: Batches, saturates: bool) ->
         )
         if not any(each.get_type_name() == "FakeQuantize" for each in quantized.get_ops()):
             raise Unsupported("it has no weights that NNCF quantises")
-        ov.save_model(quantized, draft / "model.xml", compress_to_fp16=False)
+        try:
+            ov.save_model(quantized, draft / "model.xml", compress_to_fp16=False)
+        except RuntimeError as error:
+            raise OSError(str(error).strip().splitlines()[-1]) from error
 
     try:
         how = "openvino", ov.__version__, version("nncf"), saturates

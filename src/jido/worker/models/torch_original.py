@@ -1,6 +1,5 @@
 """A PyTorch model as it was published: what it takes, its answers in fp32, and its export."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from jido.backends import file_cache, torch_modules
+from jido.backends import torch_modules
 from jido.backends.adapter import Unsupported
 from jido.dtypes import DTYPES, Array
 from jido.ops.reference import BadReference
@@ -36,7 +35,8 @@ class TorchOriginal:
         torch.set_grad_enabled(False)
         self._file, self._model = file, torch_models.load(file, torch.float32)
         self.network = self._model.network
-        self._content, self._only_fixed = self._what_it_is_made_of(), False
+        self._exports: dict[object, str] = {}
+        self._only_fixed = False
 
     def describe(self) -> dict[str, Any]:
         weights = list(self.network.parameters())
@@ -72,18 +72,6 @@ class TorchOriginal:
             raise BadReference("it returns no tensor")
         return outputs, not torch.equal(before, torch.get_rng_state())
 
-    def _what_it_is_made_of(self) -> list[object]:
-        path = Path(self._file.path)
-        files = onnx_export.source_files(str(path))
-        if path.is_dir():
-            files = sorted([*path.glob("config.json"), *path.glob("*.py")])
-        tensors = (*self.network.parameters(), *self.network.buffers())
-        sums = [
-            zlib.crc32(x.detach().contiguous().flatten().view(torch.uint8).numpy()) for x in tensors
-        ]
-        code = [Path(each) for each in (__file__, torch_models.__file__, onnx_export.__file__)]
-        return [torch.__version__, self._model.library, self._file.member, sums, *files, *code]
-
     def export(self, folder: Path, dtype: str, feeds: Mapping[str, Array]) -> str:
         """With its batch and length left open, unless it can be exported only for one shape."""
         inputs = self._model.inputs
@@ -94,9 +82,9 @@ class TorchOriginal:
         ]
 
         def entry(shapes: Sequence[Sequence[int | str]]) -> str:
-            key = [*self._content, dtype, [list(each) for each in shapes]]
-            made = file_cache.entry(folder, key, lambda to: self._export(to, dtype, feeds, shapes))
-            return str(made / onnx_export.FILE_NAME)
+            if (key := (dtype, *map(tuple, shapes))) not in self._exports:
+                self._exports[key] = self._export(folder, dtype, feeds, shapes)
+            return self._exports[key]
 
         if varying != list(map(list, fixed)) and not self._only_fixed:
             try:
@@ -111,7 +99,7 @@ class TorchOriginal:
         dtype: str,
         feeds: Mapping[str, Array],
         shapes: Sequence[Sequence[int | str]],
-    ) -> None:
+    ) -> str:
         narrow, model = getattr(torch, DTYPES[dtype].spellings[0]), self._model
         if narrow != torch.float32:
             model = torch_models.load(self._file, narrow)
@@ -130,7 +118,7 @@ class TorchOriginal:
         with torch_modules.default_dtype(narrow), torch_modules.WithoutCuda():
             names = list(model.outputs(module(*tensors)))
         with torch_modules.default_dtype(narrow):
-            onnx_export.export(
+            path = onnx_export.exported(
                 module,
                 tensors,
                 folder,
@@ -141,7 +129,8 @@ class TorchOriginal:
         if any(axes):
             from jido.worker.models import onnx_file
 
-            got = onnx_file.describe(str(folder / onnx_export.FILE_NAME))["inputs"]
+            got = onnx_file.describe(str(path))["inputs"]
             sizes = (x["shape"][at] for x, own in zip(got, axes, strict=False) for at in own)
             if not all(isinstance(size, str) for size in sizes):
                 raise Unsupported("the exporter fixed a size that was to stay open")
+        return str(path)

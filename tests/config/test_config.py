@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from jido.config.options import make_settings
 from jido.config.problems import make_tasks
 from jido.config.sweep import parse_sweeps
-from jido.config.values import parse_threshold
 from jido.errors import UsageError
 from tests.support.rigs import ROOT
 
@@ -58,17 +57,6 @@ def test_sweeps_reach_the_variants():
         tasks(sweep="kv_heads=3")
     with pytest.raises(UsageError, match="unknown axis 'q'"):
         tasks(sweep="q=3")
-
-
-@pytest.mark.parametrize("value", ["5%", "5", 5, 0.05, " 5 % "])
-def test_threshold_spellings(value):
-    assert parse_threshold(value) == pytest.approx(0.05)
-
-
-def test_a_threshold_that_may_lack_its_percent_sign_is_spelt_out(caplog):
-    assert (parse_threshold("0.5%"), parse_threshold("0.05"), caplog.text) == (0.005, 0.05, "")
-    assert parse_threshold("0.5") == 0.5
-    assert "0.5 means 50%" in caplog.text
 
 
 SHAPES = ["matmul/64x1024x32/fp32", "matmul/8x16x2048/fp32"]

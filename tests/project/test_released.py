@@ -2,12 +2,15 @@
 
 import csv
 import gzip
+import inspect
 import json
+import pkgutil
 
 import pytest
 
 import jido
 from jido.analysis.opening import open_paths
+from jido.cli.main import group
 from jido.fleet.folder import load_roster
 from jido.report.document import Note, Section
 from jido.report.html import (
@@ -17,10 +20,69 @@ from jido.report.html import (
     machines_page,
     run_page,
 )
-from tests.support import surface
 from tests.support.releases import FINISHED, restored, stored, text_of
 from tests.support.rigs import DATA
 from tests.support.serving import Client, Served
+
+# What the manual of b654485 shows.
+NAMES = {
+    "jido": "run model tune profile scan load compare measure JidoError UsageError GateError",
+    "jido.ops": "Operation Operand Problem OPERATIONS",
+    "jido.backends": "Backend",
+    "jido.backends.adapter": "Accelerator ByOperation NoDevice Program Target Unsupported",
+    "jido.dtypes": "DTYPES",
+    "jido.analysis.opening": "open_paths",
+    "jido.report.html": "run_page machines_page history_page environment CONTENT_SECURITY_POLICY",
+    "jido.report.document": "Note Section",
+}
+GATE = "threshold fail-on-slower fail-on-inconclusive"
+RUN = f"""bench shape dtype backend device cpu cuda metal mode xla threads causal backward sweep
+    suite kernel external op env baseline stat budget timeout warmup iterations processes warm-cache
+    graph no-power check-only {GATE}"""
+QUALIFY = """compute-only memory-only interconnect-only expect require profile reference soak device
+    cpu timeout no-cross-check"""
+ENGINE = """batch prompt-tokens dim inputs dtype backend mode device cpu threads env repeats timeout
+    trust-remote-code"""
+MODEL = f"{ENGINE} new-tokens quality"
+TUNE = f"{ENGINE} max-p99 max-error budget write streams"
+PROFILE = f"{ENGINE} backward replay budget write"
+SERVER = "url api-key"
+RESULT = f"o output resume upload publish q quiet {SERVER}"
+FLEET = f"""slurm nodes nodelist partition account reservation time time-limit slurm-option hosts
+    ssh-config parallel python install node-timeout fail-on-outliers {RESULT}"""
+KEYWORDS = {
+    "run": f"{RUN} inputs resume",
+    "model": f"{MODEL} models resume",
+    "tune": f"{TUNE} model",
+    "profile": f"{PROFILE} model",
+}
+FLAGS = {
+    "info": "json check record replay",
+    "setup": "cuda12 cuda13 dry-run list remove",
+    "run": f"{RUN} {RESULT} dry-run",
+    "qualify": f"{QUALIFY} {RESULT} list dry-run",
+    "model": f"{MODEL} {RESULT}",
+    "tune": f"{TUNE} {RESULT} json",
+    "profile": f"{PROFILE} {RESULT} no-replay json",
+    "report": """chart html markdown csv json plain tails bench op dtype backend device shape model
+        case ceilings profile reference""",
+    "recommend": """model context batch kv-bits memory shape bench dtype causal device replay write
+        json""",
+    "compare": f"json markdown csv {GATE}",
+    "inspect": "json",
+    "upload": f"{SERVER} publish verify no-verify format dry-run",
+    "runs list": f"{SERVER} all machine limit json",
+    "runs publish": SERVER,
+    "runs withdraw": SERVER,
+    "runs delete": f"{SERVER} yes",
+    "serve": "database host port workers rate-limit max-body-mib request-timeout",
+    "keys create": "name rate-limit database",
+    "keys list": "json database",
+    "keys revoke": "database",
+    "fleet run": f"{FLEET} {RUN}",
+    "fleet qualify": f"{FLEET} {QUALIFY} no-between-nodes interface",
+    "fleet report": "html markdown json exclude plain fail-on-outliers",
+}
 
 
 def lost(then, now, place=""):
@@ -37,8 +99,27 @@ def lost(then, now, place=""):
     return [] if then == now else [place]
 
 
-def test_every_command_flag_field_route_and_name_still_exists():
-    assert sorted(set(text_of("surface.txt").splitlines()) - surface.promises()) == []
+@pytest.mark.parametrize("module", NAMES)
+def test_the_documented_names_still_exist(module):
+    found = pkgutil.resolve_name(module)
+    assert [name for name in NAMES[module].split() if not hasattr(found, name)] == []
+
+
+@pytest.mark.parametrize("path", FLAGS)
+def test_the_documented_commands_and_flags_still_exist(path):
+    command = group
+    for word in path.split():
+        command = command.commands[word]
+    flags = {
+        flag.lstrip("-") for each in command.params for flag in each.opts + each.secondary_opts
+    }
+    assert set(FLAGS[path].split()) - flags == set()
+
+
+@pytest.mark.parametrize("name", KEYWORDS)
+def test_the_documented_keywords_still_exist(name):
+    keywords = f"{KEYWORDS[name]} output save on_progress".replace("-", "_").split()
+    assert set(keywords) - set(inspect.signature(getattr(jido, name)).parameters) == set()
 
 
 @pytest.mark.parametrize("name", [*FINISHED, "fleet/a.json"])

@@ -1,28 +1,23 @@
+from typing import Any
+
 import click
 
-from jido.cli.gate import gate_exit_code, gate_options
-from jido.cli.options import examples, switch
+from jido.cli.gate import gate_exit_code
+from jido.cli.options import declared_command, examples, switch
 from jido.cli.report import one_format, print_document
 from jido.errors import JidoError
 
 
-@click.command(epilog=examples("jido compare before.json after.json --fail-on-slower"))
+@declared_command(
+    "jido.config.options:GateOptions",
+    examples("jido compare before.json after.json --fail-on-slower"),
+)
 @click.argument("a", type=click.Path())
 @click.argument("b", type=click.Path())
-@click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON.")
+@switch("--json", "as_json", help="Print the comparison as JSON.")
 @switch("--markdown", help="Print Markdown for a pull request.")
 @switch("--csv", help="Print one row for each case, for a spreadsheet.")
-@gate_options
-def compare(
-    a: str,
-    b: str,
-    as_json: bool,
-    markdown: bool,
-    csv: bool,
-    threshold: str | None,
-    fail_on_slower: bool,
-    fail_on_inconclusive: bool,
-) -> int:
+def compare(a: str, b: str, as_json: bool, markdown: bool, csv: bool, **options: Any) -> int:
     """Compare two saved runs, case by case.
 
     Ratios are B's time over A's, and verdicts describe B.
@@ -31,10 +26,11 @@ def compare(
     from jido.analysis.comparison.gate import stored_gate
     from jido.analysis.opening import open_result
     from jido.cli.output import emit
-    from jido.config.values import parse_threshold
+    from jido.config.options import GateOptions
     from jido.report.documents.comparison import document
 
     one_format(json=as_json, markdown=markdown, csv=csv)
+    gate = GateOptions.read(options)
     first, second = open_result(a), open_result(b)
     for path, result in ((a, first), (b, second)):
         if result.qualification and (tool := result.qualification.imported_from):
@@ -42,7 +38,7 @@ def compare(
                 f"{path} is a report of {tool}, which has no samples to judge a difference by.\n"
                 "jido report A B shows their scores and figures side by side."
             )
-    comparison = compare_results(first, second, parse_threshold(threshold))
+    comparison = compare_results(first, second, gate.threshold)
     if as_json:
         click.echo(comparison.model_dump_json(indent=2).encode())
     elif csv:
@@ -51,5 +47,5 @@ def compare(
         emit(of_comparison(comparison))
     else:
         print_document(document(comparison), markdown)
-    gated = fail_on_slower or fail_on_inconclusive
-    return gate_exit_code(stored_gate(comparison, fail_on_inconclusive) if gated else [])
+    gated = gate.fail_on_slower or gate.fail_on_inconclusive
+    return gate_exit_code(stored_gate(comparison, gate.fail_on_inconclusive) if gated else [])

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jido.cli.gate import CASE_FAILED, gate_exit_code
-from jido.cli.options import examples, many, switch, together
+from jido.cli.measuring import RESULT_OPTIONS
+from jido.cli.options import LazyCommand, examples, many, switch, together
 from jido.cli.qualify import qualify
 from jido.cli.report import one_format, print_document
 from jido.cli.run import run
@@ -16,6 +17,7 @@ from jido.errors import JidoError
 if TYPE_CHECKING:
     from jido.schema.fleet import FleetReport, Roster
 
+_NOT_FOR_NODES = ("dry_run", "listing", *RESULT_OPTIONS)
 _GATE_OPTIONS = ("--require", "--expect", "--fail-on")
 
 _gate_option = switch("--fail-on-outliers", help="Exit with 3 if a node is slow, failing or lost.")
@@ -38,7 +40,8 @@ _fleet_options = together(
         "--time-limit",
         "time",
         metavar="LIMIT",
-        help="The time limit of the new allocation, as Slurm writes it.",
+        help="The time limit of the new allocation, such as 2h. It also takes Slurm's forms, "
+        "in which a bare number is in minutes.",
     ),
     many(
         "--slurm-option",
@@ -171,7 +174,12 @@ def _exit_code(roster: "Roster", report: "FleetReport", fail_on_outliers: bool, 
     return gate_exit_code(gated) or nothing or sent or (CASE_FAILED if troubled else 0)
 
 
-@fleet.command("run", epilog=examples("jido fleet run --hosts hosts.txt --install --bench matmul"))
+@fleet.command(
+    "run",
+    cls=LazyCommand,
+    complete=lambda own: own + _passed_on(run),
+    epilog=examples("jido fleet run --hosts hosts.txt --install --bench matmul"),
+)
 @_fleet_options
 def fleet_run(**given: Any) -> int:
     """Time the same kernels on every node.
@@ -183,6 +191,8 @@ def fleet_run(**given: Any) -> int:
 
 @fleet.command(
     "qualify",
+    cls=LazyCommand,
+    complete=lambda own: own + _passed_on(qualify),
     epilog=examples("jido fleet qualify --slurm --nodelist 'gpu[01-64]' --expect 8xH100 -o week1"),
 )
 @_fleet_options
@@ -194,11 +204,6 @@ def fleet_qualify(**given: Any) -> int:
     It takes the options of `jido qualify`.
     """
     return _dispatch(qualify, given)
-
-
-_NOT_FOR_NODES = {"dry_run", "listing", *(each.name for each in fleet_run.params)}
-fleet_run.params += _passed_on(run)
-fleet_qualify.params += _passed_on(qualify)
 
 
 @fleet.command("report", epilog=examples("jido fleet report week1 --html week1.html"))

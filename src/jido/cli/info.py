@@ -1,8 +1,7 @@
 import click
 
+from jido.cli.gate import CASE_FAILED
 from jido.cli.options import examples
-
-CHECK_FAILED = 2
 
 
 @click.command(epilog=examples("jido info --check"))
@@ -31,4 +30,4 @@ def info(as_json: bool, check: bool, record: str | None, replay: str | None) -> 
         print_document(document(found))
     if record:
         tell(f"Recorded in {record}, without host names or serial numbers.")
-    return 0 if passed else CHECK_FAILED
+    return 0 if passed else CASE_FAILED

@@ -12,8 +12,7 @@ from jido.cli.compare import compare
 from jido.cli.fleet import fleet
 from jido.cli.info import info
 from jido.cli.inspect import inspect
-from jido.cli.model import model
-from jido.cli.profile import profile
+from jido.cli.model import model, profile, tune
 from jido.cli.qualify import qualify
 from jido.cli.recommend import recommend
 from jido.cli.report import report
@@ -21,7 +20,6 @@ from jido.cli.run import run
 from jido.cli.runs import runs
 from jido.cli.serve import keys, serve
 from jido.cli.setup import setup
-from jido.cli.tune import tune
 from jido.cli.upload import upload
 from jido.errors import JidoError
 from jido.report.units import plain
@@ -93,7 +91,6 @@ def _guard(name: str) -> _Outlet | None:
 
 
 def _fail(message: str, code: int) -> int:
-
     click.echo("Error: " + "\n".join(map(plain, message.split("\n", 1))), err=True)
     return code
 

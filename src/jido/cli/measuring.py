@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from jido.harness.session import Job
     from jido.schema.result import Result
 
+RESULT_OPTIONS = ("output", "resume", "quiet", "upload", "url", "api_key", "publish")
+
 
 @dataclass(frozen=True)
 class ResultOptions:
@@ -94,8 +96,7 @@ def result_options(command: Command) -> Command:
     )
     @wraps(command)
     def gathering(**given: Any) -> Any:
-        upload, url, api_key, publish = map(given.pop, ("upload", "url", "api_key", "publish"))
-        output, resume, quiet = map(given.pop, ("output", "resume", "quiet"))
+        output, resume, quiet, upload, url, api_key, publish = map(given.pop, RESULT_OPTIONS)
         server = chosen_server(upload, url, api_key, publish)
         return command(ResultOptions(output, resume, quiet, server, publish), **given)
 

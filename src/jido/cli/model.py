@@ -1,78 +1,23 @@
+"""The commands that measure whole models."""
+
+from dataclasses import replace
 from typing import Any
 
 import click
 
+from jido.cli.gate import GATE_FAILED
 from jido.cli.measuring import ResultOptions, result_options
-from jido.cli.options import examples, many, switch, together
-
-model_options = together(
-    many(
-        "--batch",
-        metavar="SIZES",
-        help="How many inputs or sequences go into one call. Default: 1.",
-    ),
-    many(
-        "--prompt-tokens",
-        metavar="COUNTS",
-        help="The lengths of the text. Default: 128, and also 512 for a model that generates text.",
-    ),
-    many(
-        "--dim",
-        metavar="NAME=SIZES",
-        help="The size of another dynamic dimension, such as height=224.",
-    ),
-    many(
-        "--inputs",
-        metavar="PATH",
-        help="Your own data: a .npy or .npz file, a file with lines of text, or images. "
-        "Default: random inputs.",
-    ),
-    many("--dtype", metavar="DTYPES", help="Any of fp32, fp16, bf16 and int8."),
-    many(
-        "--backend",
-        metavar="ENGINES",
-        help="pytorch, onnxruntime, openvino, tensorrt, llama.cpp, vllm or deepspeed. "
-        "Default: all found.",
-    ),
-    many("--mode", metavar="MODES", help="PyTorch's modes: eager, compiled or both (the default)."),
-    many(
-        "--device",
-        metavar="DEVICES",
-        help="cpu, gpu, or an id such as cuda:1. Default: the first GPU, or else the CPU.",
-    ),
-    switch("--cpu", help="Measure on the CPU."),
-    many(
-        "--threads",
-        metavar="COUNTS",
-        help="The numbers of threads to try. Default: all usable cores.",
-    ),
-    many("--env", metavar="NAME=PYTHON", help="Also use the engines of another interpreter."),
-    click.option(
-        "--repeats",
-        metavar="N",
-        help="The number of timed passes. Default: 1.5 s of them, or 5 generations.",
-    ),
-    click.option("--timeout", metavar="SECONDS", help="A limit for one pass. Default: 600."),
-    switch("--trust-remote-code", help="Fetch and run the Python code that comes with a model."),
-)
+from jido.cli.options import declared_command, examples, switch
 
 
-@click.command(
-    epilog=examples(
+@declared_command(
+    "jido.models.options:ModelOptions",
+    examples(
         "jido model microsoft/resnet-50 --batch 1,8 --dtype fp32,int8",
         "jido model f16.gguf q4.gguf --quality sample.txt",
-    )
+    ),
 )
 @click.argument("models", nargs=-1, metavar="MODEL...")
-@model_options
-@click.option(
-    "--new-tokens", metavar="N", help="The steps to generate after the first token. Default: 32."
-)
-@click.option(
-    "--quality",
-    metavar="TEXT",
-    help="A text file on which to measure the perplexity of GGUF files.",
-)
 @result_options
 def model(results: ResultOptions, **options: Any) -> int:
     """Check and time whole models on every inference engine.
@@ -86,3 +31,74 @@ def model(results: ResultOptions, **options: Any) -> int:
     results.measure(job)
     job.require_a_measurement()
     return results.deliver(job.result)
+
+
+@declared_command(
+    "jido.models.options:TuneOptions",
+    examples("jido tune model.onnx --max-p99 50ms --write tuned/"),
+)
+@click.argument("models", nargs=-1, metavar="MODEL")
+@switch("--json", "as_json", help="Print the choice and the candidates as JSON.")
+@result_options
+def tune(results: ResultOptions, write: str | None, as_json: bool, **options: Any) -> int:
+    """Find a model's fastest settings within your limits.
+
+    It searches the engine, mode, dtype, threads, streams and batch for the most samples a second.
+    Give any of these to search only those values. MODEL is as for jido model. It exits
+    with 3 if no setup meets the limits.
+    """
+    from jido.cli.output import emit, tell
+    from jido.models.job import make_job
+    from jido.models.tuning import write as writing
+    from jido.models.tuning.job import TuneJob
+
+    folder = None if write is None else writing.check_folder(write)
+    job = make_job(options, results.resume, tuning=True)
+    assert isinstance(job, TuneJob)
+    try:
+        results.measure(job)
+    except KeyboardInterrupt:
+        if folder:
+            tell("Nothing was written. Give --write again when you resume.")
+        raise
+    job.require_a_measurement()
+    tuning = job.result.tuning
+    assert tuning
+    if as_json:
+        emit(tuning.model_dump_json(indent=2) + "\n")
+    code = replace(results, quiet=results.quiet or as_json).deliver(job.result)
+    if folder and tuning.choice:
+        tell(f"Wrote {writing.write(job, folder)}")
+    if not tuning.choice and (as_json or results.quiet):
+        tell("No setup meets the limits.", "red")
+    return code or (0 if tuning.choice else GATE_FAILED)
+
+
+@declared_command(
+    "jido.models.options:ProfileOptions",
+    examples("jido profile microsoft/resnet-50", "jido profile trace.json.gz"),
+)
+@click.argument("models", nargs=-1, metavar="MODEL")
+@switch("--json", "as_json", help="Print every row as JSON.")
+@result_options
+def profile(results: ResultOptions, write: str | None, as_json: bool, **options: Any) -> int:
+    """Show where a model's time goes, and what could be saved.
+
+    MODEL is as for jido model, or a trace that PyTorch's or ONNX Runtime's profiler has saved.
+    Each option takes one value here.
+    """
+    from jido.cli.output import emit, tell
+    from jido.profiling.job import make_job
+    from jido.profiling.replay import check_suite_path, write_suite
+
+    suite = None if write is None else check_suite_path(write)
+    job = make_job(options, results.resume)
+    results.measure(job)
+    assert job.result.profile
+    if as_json:
+        emit(job.result.profile.model_dump_json(indent=2) + "\n")
+    code = replace(results, quiet=results.quiet or as_json).deliver(job.result)
+    if suite:
+        write_suite(job.result.profile, suite)
+        tell(f"Wrote {write}")
+    return code

@@ -1,15 +1,54 @@
-"""Options that several commands take."""
+"""Options that several commands take, and the flags of those that a model declares."""
 
+import pkgutil
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from itertools import starmap
+from typing import TYPE_CHECKING, Any
 
 import click
 
+if TYPE_CHECKING:
+    from pydantic.fields import FieldInfo
+
 Command = Callable[..., Any]
+Completion = Callable[[list[click.Parameter]], list[click.Parameter]]
 
 many = partial(click.option, multiple=True)
 switch = partial(click.option, is_flag=True)
+
+
+class LazyCommand(click.Command):
+    """Completes its parameters when they are first needed: `jido --help` must not load pydantic."""
+
+    def __init__(self, *arguments: Any, complete: Completion, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._own, self._complete = vars(self).pop("params"), complete
+
+    @cached_property
+    def params(self) -> list[click.Parameter]:  # type: ignore[override]
+        return self._complete(self._own)
+
+
+def declared_command(model: str, epilog: str) -> Callable[[Command], LazyCommand]:
+    """A command with the options of `model`, given as MODULE:CLASS, before its own."""
+
+    def complete(own: list[click.Parameter]) -> list[click.Parameter]:
+        return [*starmap(_flag, pkgutil.resolve_name(model).offered().items()), *own]
+
+    return click.command(cls=LazyCommand, complete=complete, epilog=epilog)
+
+
+def _flag(name: str, field: "FieldInfo") -> click.Option:
+    """It passes on what was typed, for the model to read."""
+    from jido.config.declaration import flag_of
+
+    flag, meaning = flag_of(name), field.description
+    if field.title:
+        repeats = field.default_factory is not None
+        return click.Option([flag], metavar=field.title, multiple=repeats, help=meaning)
+    both = f"{flag}/{flag_of(f'no_{name}')}" if field.default is None else flag
+    return click.Option([both], is_flag=True, default=field.default, help=meaning)
 
 
 def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:

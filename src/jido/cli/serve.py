@@ -84,9 +84,8 @@ def _database(given: str | None, create: bool = True) -> Iterator["Engine"]:
 )
 @click.option(
     "--request-timeout",
-    default=30,
-    metavar="SECONDS",
-    type=click.IntRange(1, 3600),
+    default="30s",
+    metavar="TIME",
     help="How long to wait for the rest of a request.",
 )
 def serve(
@@ -96,7 +95,7 @@ def serve(
     workers: int,
     rate_limit: int,
     max_body_mib: int,
-    request_timeout: int,
+    request_timeout: str,
 ) -> None:
     """Run the results server.
 
@@ -106,7 +105,9 @@ def serve(
     import socket
 
     from jido.cli.output import tell
+    from jido.config.values import duration
 
+    request_timeout_s = duration(request_timeout, "--request-timeout", 1, 3600)
     with _database(database) as engine:
         import uvicorn
 
@@ -132,7 +133,7 @@ def serve(
         JIDO_DATABASE=database or "",
         JIDO_RATE_LIMIT=str(rate_limit),
         JIDO_MAX_BODY_MIB=str(max_body_mib),
-        JIDO_REQUEST_TIMEOUT=str(request_timeout),
+        JIDO_REQUEST_TIMEOUT=str(request_timeout_s),
     )
     uvicorn.run(
         "jido.server.app:from_environment",

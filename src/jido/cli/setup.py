@@ -38,7 +38,6 @@ def setup(
 
 
 def _say(text: str) -> None:
-
     click.echo(plain(text))
 
 

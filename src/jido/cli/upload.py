@@ -72,7 +72,6 @@ def send_all(
 
 
 def _send(server: "Server", name: str, body: bytes, publish: bool, verify: bool) -> None:
-
     from jido.report.audit import audit_lines
     from jido.schema.api import machine_id
 

@@ -8,22 +8,17 @@ from typing import Any
 from jido.config.shape_list import is_shape_list
 from jido.config.values import as_list, choose, read_text
 from jido.errors import UsageError
+from jido.schema.settings import Selection
 from jido.tables import parse_toml
 
-SELECTION_KEYS = ("bench", "shape", "dtype", "causal", "backward", "sweep", "count")
-_RUN_KEYS = (
-    *("backend", "mode", "xla", "kernel", "op", "threads", "processes", "budget", "timeout"),
-    *("warmup", "iterations", "stat", "baseline", "threshold", "check_only", "cases"),
-    *("device", "warm_cache", "graph", "no_power"),
-)
+SELECTION_KEYS = tuple(Selection.model_fields)
 _SPELLINGS = {
     **{f"{key}s": key for key in ("shape", "dtype", "sweep", "backend", "kernel", "device")},
-    **{key.replace("_", "-"): key for key in _RUN_KEYS if "_" in key},
     "case": "cases",
 }
 
 
-def read_suite(path: Path) -> dict[str, Any]:
+def read_suite(path: Path, keys: Sequence[str]) -> dict[str, Any]:
     """The suite's options, with its paths made relative to the suite itself."""
     text = read_text(path, "suite")
     try:
@@ -33,7 +28,7 @@ def read_suite(path: Path) -> dict[str, Any]:
     if not document:
         raise UsageError(f"{path} sets nothing. See docs/running.md for a suite's keys.")
     try:
-        options = _table(document, (*SELECTION_KEYS, *_RUN_KEYS), path.parent)
+        options = _table(document, [*keys, "cases"], path.parent)
         tables = as_list(options.get("cases"))
         options["cases"] = [_table(table, SELECTION_KEYS, path.parent) for table in tables]
     except UsageError as error:
@@ -41,10 +36,11 @@ def read_suite(path: Path) -> dict[str, Any]:
     return options
 
 
-def _table(table: Any, keys: tuple[str, ...], folder: Path) -> dict[str, Any]:
+def _table(table: Any, keys: Sequence[str], folder: Path) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise UsageError("write each group of cases as a [[cases]] table.")
-    options = {choose("key", key, keys, _SPELLINGS): value for key, value in table.items()}
+    spellings = {**_SPELLINGS, **{key.replace("_", "-"): key for key in keys}}
+    options = {choose("key", key, keys, spellings): value for key, value in table.items()}
     if len(options) < len(table):
         raise UsageError("a key is given twice, in two spellings.")
     if "shape" in options:

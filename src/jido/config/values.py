@@ -1,4 +1,4 @@
-"""Read single values: lists, names, numbers and shapes."""
+"""Read single values: lists, names, numbers, durations, shares and shapes."""
 
 import logging
 import math
@@ -13,7 +13,6 @@ from typing import Any
 from jido.backends import BACKEND_SPELLINGS, BACKENDS, RUNNABLE, plugins
 from jido.dtypes import DTYPES, SPELLINGS
 from jido.errors import UsageError, failing_to, unknown_name
-from jido.schema.settings import DEFAULT_THRESHOLD
 
 MAX_SECONDS = 1e7
 MAX_COUNT = 1e9
@@ -22,7 +21,7 @@ MAX_INPUT_BYTES = 16 << 20
 
 _READ: ContextVar[dict[Path, bytes]] = ContextVar("read")
 _SURPRISING_SHARE = 0.2
-_UNITS_S = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_UNITS_S = {"us": 1e-6, "μs": 1e-6, "ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def as_list(value: Any) -> list[Any]:
@@ -51,9 +50,25 @@ def choose(kind: str, word: str, choices: Iterable[str], spellings: Mapping[str,
     return found
 
 
-def dtype_names(value: Any) -> list[str]:
-    names = (choose("dtype", word, DTYPES, SPELLINGS) for word in words(value, "--dtype"))
+def one_of(value: Any, option: str, choices: Iterable[str], spellings: Mapping[str, str]) -> str:
+    return choose(f"{option} value", str(value), choices, spellings)
+
+
+def some_of(
+    value: Any, option: str, kind: str, choices: Iterable[str], spellings: Mapping[str, str]
+) -> list[str]:
+    names = (choose(kind, word, choices, spellings) for word in words(value, option))
     return list(dict.fromkeys(names))
+
+
+def truth(value: Any, option: str) -> bool:
+    if value not in (True, False):
+        raise UsageError(f"{option} must be true or false, without quotes; not {_shown(value)}.")
+    return bool(value)
+
+
+def dtype_names(value: Any) -> list[str]:
+    return some_of(value, "--dtype", "dtype", DTYPES, SPELLINGS)
 
 
 def backend_name(word: str) -> str:
@@ -69,60 +84,75 @@ def backend_name(word: str) -> str:
     return choose("backend", word, RUNNABLE, BACKEND_SPELLINGS)
 
 
-def number(value: Any, option: str, low: float, high: float) -> float:
+def _shown(value: Any) -> str:
+    return repr(str(value)[:40])
+
+
+def _amount(value: Any) -> float:
+    """NaN, which lies in no range, for what is not a number."""
     try:
-        parsed = math.nan if isinstance(value, bool) else float(value)
+        return math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
-        parsed = math.nan
-    if not low <= parsed <= high:
-        shown = str(value)[:40]
+        return math.nan
+
+
+def number(value: Any, option: str, low: float, high: float) -> float:
+    if not low <= (amount := _amount(value)) <= high:
         raise UsageError(
-            f"{option} must be a number from {low:.10g} to {high:.10g}, not {shown!r}."
+            f"{option} must be a number from {low:.10g} to {high:.10g}, not {_shown(value)}."
         )
-    return parsed
+    return amount
 
 
 def whole(value: Any, option: str, low: int = 1, high: int = MAX_DIM) -> int:
     parsed = number(value, option, low, high)
     if not parsed.is_integer():
-        raise UsageError(f"{option} must be a whole number, not {str(value)[:40]!r}.")
+        raise UsageError(f"{option} must be a whole number, not {_shown(value)}.")
     return int(parsed)
 
 
+def duration(value: Any, option: str, least: float = 0.01, most: float = MAX_SECONDS) -> float:
+    """The seconds in 800us, 50ms, 90s, 10m or 2h. A bare number is in seconds."""
+    text = str(value).strip().casefold()
+    digits = text.rstrip("".join(_UNITS_S))
+    amount_s = _amount(digits) * _UNITS_S.get(text.removeprefix(digits), math.nan)
+    if not least <= amount_s <= most:
+        raise UsageError(
+            f"{option} must be a number of seconds from {least:.10g} to {most:.10g}, or have a "
+            f"unit, as in 50ms, 10m or 2h; not {_shown(value)}."
+        )
+    return amount_s
+
+
 def seconds(value: Any, option: str, most: float) -> float | None:
-    """90, 10m or 2h."""
-    if value is None:
-        return None
-    parts = re.fullmatch(r"(.*?)\s*(s|m|min|h|)", str(value).strip().lower(), re.DOTALL)
-    assert parts
-    unit_s = _UNITS_S[parts[2]]
-    return number(parts[1], option, 1 / unit_s, most / unit_s) * unit_s
+    """A duration of a second or more, if one was given."""
+    return None if value is None else duration(value, option, 1, most)
 
 
-def latency(value: Any, option: str) -> float | None:
-    """50ms, 0.05s or 800us. A bare number is in seconds, unless milliseconds may be meant."""
-    if value is None:
-        return None
-    parts = re.fullmatch(r"(.*?)\s*(ms|us|µs|μs|s|)", str(value).strip().lower(), re.DOTALL)
-    assert parts
-    unit_s = {"ms": 1e-3, "s": 1.0, "": 1.0}.get(parts[2], 1e-6)
-    amount = number(parts[1], option, 1e-9 / unit_s, MAX_SECONDS / unit_s)
-    if isinstance(value, str) and not parts[2] and amount >= 1:
-        raise UsageError(f"{option} needs a unit: {amount:g}ms or {amount:g}s.")
-    return amount * unit_s
+def latency(value: Any, option: str) -> float:
+    """A duration for one call. Whoever types a bare 50 for that may well mean milliseconds."""
+    amount_s = duration(value, option, 1e-9)
+    if isinstance(value, str) and _amount(value) >= 1:
+        raise UsageError(f"{option} needs a unit: {amount_s:g}ms or {amount_s:g}s.")
+    return amount_s
 
 
-def parse_threshold(value: Any) -> float:
-    """5%, 5 and 0.05 all mean five percent: nobody wants a threshold of 500%."""
-    if value is None:
-        return DEFAULT_THRESHOLD
+def share(value: Any, option: str, most: float = 1) -> float:
+    """5% or 0.05. A bare 5 could mean 5% or 500%, so it is refused."""
     text = str(value).strip()
-    amount = number(text.removesuffix("%"), "--threshold", 0, 1000)
-    if text.endswith("%") or amount >= 1:
+    is_percent, amount = text.endswith("%"), _amount(text.removesuffix("%"))
+    if not 0 <= amount <= 100 * most:
+        raise UsageError(
+            f"{option} must be a share from 0 to {most:.0%}, as in 5% or 0.05, not {_shown(value)}."
+        )
+    if is_percent:
         return amount / 100
+    if amount >= 1:
+        fraction = f"{amount / 100:g}" if amount < 100 else "a fraction under 1, such as 0.05"
+        raise UsageError(f"{option} {amount:g} is ambiguous. Write {amount:g}% or {fraction}.")
     if amount >= _SURPRISING_SHARE:
         meant = f"{amount:g} means {100 * amount:g}%. If you meant {amount:g}%, add the % sign."
-        logging.getLogger("jido").warning("--threshold %s", meant)
+        logging.getLogger("jido").warning("%s %s", option, meant)
     return amount
 
 

@@ -1,7 +1,9 @@
 """From the options of `jido fleet` to a roster, checked before any node is asked."""
 
 import base64
+import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,13 +42,21 @@ def read_reach(given: Mapping[str, Any]) -> Reach | None:
         raise UsageError(
             f"--slurm-option takes one long option, as in --qos=high, not {stray[0][:40]!r}."
         )
-    options = [f"--{name}={given[name]}" for name in _FOR_SALLOC if given[name]]
+    spelt = {**given, "time": _slurm_time(given["time"] or "")}
+    options = [f"--{name}={spelt[name]}" for name in _FOR_SALLOC if spelt[name]]
     reach = Reach(engine="slurm", options=[*options, *given["slurm_option"]])
     if given["nodelist"]:
         reach.names = slurm.expand(given["nodelist"])
     if given["nodes"]:
         reach.count = values.whole(given["nodes"], "--nodes", 1, hosts.MAX_NODES)
     return reach
+
+
+def _slurm_time(text: str) -> str:
+    """Slurm knows no units, so a duration that has one becomes minutes."""
+    if re.fullmatch(r"[\d.]+\s*[^\W\d]+", text.strip()):
+        return str(math.ceil(values.duration(text, "--time") / 60))
+    return text
 
 
 def _adjusted(reach: Reach, given: Mapping[str, Any]) -> Reach:
@@ -82,8 +92,8 @@ def new_roster(
     if reach is None:
         raise UsageError("say where the nodes are: --slurm, or --hosts FILE.")
     order = _order(command, arguments, options)
-    soak_s = values.seconds(options.get("soak"), "--soak", MAX_SOAK_S)
-    planned_s = soak_s or float(options.get("budget") or 0)
+    planned = options.get("soak") or options.get("budget")
+    planned_s = values.duration(planned, "--soak or --budget") if planned else 0
     sections = (read_options(options).sections or ["interconnect"]) if command == "qualify" else []
     return Roster(
         order=order,
@@ -97,6 +107,12 @@ def _timeout_s(given: Mapping[str, Any]) -> float | None:
     return values.seconds(given["node_timeout"], "--node-timeout", 2 * MAX_SOAK_S)
 
 
+def _in_todays_spelling(argument: str) -> str:
+    """Before 0.2.0 a bare threshold of 1 or more was in percent. The nodes would now refuse it."""
+    bare = re.fullmatch(r"--threshold=\s*(\d+\.?\d*)\s*", argument)
+    return f"--threshold={bare[1]}%" if bare and float(bare[1]) >= 1 else argument
+
+
 def resumed_roster(
     folder: Path, command: str, arguments: Sequence[str], given: Mapping[str, Any]
 ) -> Roster:
@@ -104,8 +120,8 @@ def resumed_roster(
     roster = load_roster(folder)
     if roster is None:
         raise JidoError(f"{folder} holds no fleet to resume.")
-    own = roster.order.arguments
-    if own[:1] != [command] or list(arguments) not in ([], own[1:]):
+    own = roster.order.arguments = list(map(_in_todays_spelling, roster.order.arguments))
+    if own[:1] != [command] or sorted(arguments) not in ([], sorted(own[1:])):
         raise UsageError(f"--resume repeats the fleet's own command: {' '.join(own)}")
     roster.reach = _adjusted(read_reach(given) or roster.reach, given)
     roster.node_timeout_s = _timeout_s(given) or roster.node_timeout_s

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jido.analysis.comparison.compare import compare_interleaved, compare_results, compare_stored
-from jido.config.values import number, parse_threshold
+from jido.config.options import GateOptions
+from jido.config.values import share
 from jido.errors import JidoError, UsageError
 from jido.kernels.agreement import disagreement, snapshot
 from jido.kernels.in_process import measure_together
@@ -19,28 +20,28 @@ _BUDGET_S = 4.0
 
 
 def compare(
-    a: Side, b: Side, *, threshold: float | str | None = None, check: bool | float = False
+    a: Side, b: Side, *, threshold: float | str | None = None, check: bool | float | str = False
 ) -> Comparison:
     """Compare B with A: two results or their paths, two measured cases, or two functions.
 
     Two functions are timed now, interleaved, which is much sharper than two `measure` calls.
     With `check`, they must first give the same result, or `JidoError` is raised. It may be the
-    relative error to accept.
+    relative error to accept, as 0.01 or "1%".
     """
-    share = parse_threshold(threshold)
+    matters = GateOptions.read({"threshold": threshold}).threshold
     a, b = (load(side) if isinstance(side, str | os.PathLike) else side for side in (a, b))
     if check is not False:
-        _check_agreement(a, b, None if check is True else number(check, "check", 0, 1))
+        _check_agreement(a, b, None if check is True else share(check, "check"))
     if isinstance(a, Result) and isinstance(b, Result):
-        return compare_results(a, b, share)
+        return compare_results(a, b, matters)
     if isinstance(a, Case) and isinstance(b, Case) and a.timing and b.timing:
-        case = compare_stored(a, b, share)
+        case = compare_stored(a, b, matters)
     elif callable(a) and callable(b):
         first, second = measure_together({"a": a, "b": b}, _BUDGET_S)
-        case = compare_interleaved(first, second, share)
+        case = compare_interleaved(first, second, matters)
     else:
         raise UsageError("compare takes two results or paths, two timed cases, or two functions.")
-    return Comparison(threshold=share, same_host=True, cases=[case])
+    return Comparison(threshold=matters, same_host=True, cases=[case])
 
 
 def _check_agreement(a: object, b: object, tolerance: float | None) -> None:

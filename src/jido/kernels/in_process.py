@@ -7,7 +7,7 @@ from time import perf_counter, process_time
 from typing import Any
 
 from jido.analysis.statistics.notices import timing_notices
-from jido.config.values import MAX_SECONDS, number, whole
+from jido.config.values import MAX_SECONDS, duration, whole
 from jido.errors import UsageError
 from jido.hardware.cpu import read_cpu
 from jido.hardware.host import LiveHost
@@ -67,14 +67,14 @@ def _sampler(
 
 def measure_together(
     functions: Mapping[str, Callable[[], Any]],
-    budget: float,
+    budget: float | str,
     warmup: int | None = None,
     iterations: int | None = None,
     wait: Wait | None = None,
 ) -> list[Case]:
     if not all(map(callable, functions.values())):
         raise UsageError("pass the function itself, as in measure(lambda: a @ b), not its result.")
-    budget_s = number(budget, "budget", 0.001, MAX_SECONDS) / len(functions)
+    budget_s = duration(budget, "budget", 0.001) / len(functions)
     warmup = None if warmup is None else whole(warmup, "warmup", low=0)
     iterations = None if iterations is None else whole(iterations, "iterations")
     watch = Watch(process_time)
@@ -103,12 +103,14 @@ def name_of(function: object) -> str:
 def measure(
     fn: Callable[[], Any],
     *,
-    budget: float = 1.0,
+    budget: float | str = 1.0,
     warmup: int | None = None,
     iterations: int | None = None,
     wait: Wait | None = None,
 ) -> Case:
-    """Time `fn()` for about `budget` seconds, and return a case: see its `timing` and `warnings`.
+    """Time `fn()` for about `budget`, and return a case: see its `timing` and `warnings`.
+
+    `budget` is in seconds, or text such as "50ms".
 
     JAX and PyTorch results are waited for. For other asynchronous work, pass `wait`, which gets
     each call's result. Nothing checks that the function's answer is right.

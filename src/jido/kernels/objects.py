@@ -45,25 +45,27 @@ def get_inputs():
 """
 
 
-def as_files(options: Mapping[str, Any]) -> dict[str, Any]:
+def as_files(options: Mapping[str, Any], inputs: Any) -> dict[str, Any]:
     """The options of `jido.run`, with every object among them replaced by a file's name."""
-    given, ops, bench = dict(options), [], as_list(options["bench"])
-    backends = words(options["backend"], "--backend")
+    ops, bench = [], as_list(options.get("bench"))
+    backends = words(options.get("backend"), "--backend")
     backend = backends[0] if len(backends) == 1 and backends[0].lower() != "none" else None
-    for op in _items(options["op"]):
+    for op in _items(options.get("op")):
         if isinstance(op, Operation) and is_built_in(op):
             bench.append(op.name)
         elif isinstance(op, Operation):
             ops.append(_written(op.name, op, _AS_OPERATION))
         elif callable(op):
-            ops.append(_workload(op, given.pop("inputs", None)))
+            ops.append(_workload(op, inputs))
+            inputs = None
         else:
             ops.append(op)
-    if given.pop("inputs", None) is not None:
+    if inputs is not None:
         raise UsageError("inputs= goes with a function or a PyTorch module as op=.")
     if any(file.name for file in parse_op_files(ops)):
         backend = None  # A module's solution gets PyTorch's tensors, whichever engine is named.
-    return {**given, "op": ops, "bench": bench, "kernel": _kernels(options["kernel"], backend)}
+    kernels = _kernels(options.get("kernel"), backend)
+    return {**options, "op": ops, "bench": bench, "kernel": kernels}
 
 
 def _items(value: Any) -> list[Any]:

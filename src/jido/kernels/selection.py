@@ -9,7 +9,7 @@ from jido.harness.implementation import Implementation
 from jido.harness.interpreters import by_provider, interpreter_for
 from jido.harness.placement import CPU, Placement
 from jido.schema.machine import Environment
-from jido.schema.settings import Settings
+from jido.schema.settings import USUAL_MODE, Settings
 
 
 def implementations_by_device(
@@ -45,7 +45,7 @@ def _implementations(settings: Settings, environment: Environment) -> list[Imple
             env,
             variant=variant,
             is_named=bool(settings.backend),
-            mode_is_named=bool(settings.mode) or (settings.xla and name == "jax"),
+            mode_is_named=BACKENDS[name].modes[0] in _named_modes(name, settings),
             modules_only=variant not in _variants(name, settings),
         )
         for name in _backends(settings, environment)
@@ -80,11 +80,17 @@ def _backends(settings: Settings, environment: Environment) -> list[str]:
     return names
 
 
+def _named_modes(name: str, settings: Settings) -> list[str]:
+    """In the backend's own words: the mode that XLA compiles is JAX's `compiled`."""
+    own = {"xla": BACKENDS[name].xla or "xla"}
+    return [own.get(mode, mode) for mode in settings.modes if mode != USUAL_MODE]
+
+
 def _variants(name: str, settings: Settings, modules: bool = False) -> list[str | None]:
     """PyTorch runs `modules` in both its modes."""
     backend = BACKENDS[name]
     usual = backend.modes if modules and name == "pytorch" else backend.modes[:1]
-    wanted = [*(settings.mode or usual), backend.xla if settings.xla else None]
+    wanted = [*_named_modes(name, settings), *(usual if USUAL_MODE in settings.modes else ())]
     found = [None if mode == backend.modes[0] else mode for mode in backend.modes if mode in wanted]
     if not found and (settings.backend or settings.baseline == name):
         raise UsageError(f"{name} has no {wanted[0]} mode. It has: {', '.join(backend.modes)}.")

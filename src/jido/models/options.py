@@ -1,17 +1,32 @@
-"""From the options of `jido model` and `jido tune`, however they were given, to settings."""
+"""The options of `jido model`, `jido tune` and `jido profile`, and the settings that they make."""
 
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from jido.backends import BACKEND_SPELLINGS, BACKENDS
 from jido.config import values
-from jido.config.options import MAX_THREADS, make_settings
-from jido.dtypes import MODEL_DTYPES
-from jido.errors import UsageError, unknown_name
+from jido.config.declaration import (
+    Duration,
+    Items,
+    Options,
+    Switch,
+    Words,
+    many,
+    option,
+    read_by,
+    switch,
+)
+from jido.config.options import MAX_THREADS, Devices, device_names
+from jido.config.user_files import parse_envs
+from jido.dtypes import MODEL_DTYPES, SPELLINGS
+from jido.errors import UsageError
 from jido.models.sources import Source
 from jido.schema.model import ModelSettings, TuneSettings
+from jido.schema.profile import ProfileSettings
 from jido.schema.settings import Settings
 
 MAX_POINTS = 1000
@@ -23,7 +38,9 @@ DEFAULT_MAX_ERROR = 0.02
 _OF_GGUF = ("llama.cpp",)
 _OF_CAUSAL = ("pytorch", "vllm", "deepspeed")
 _OF_ONNX = ("onnxruntime", "openvino", "tensorrt")
+_ENGINE_SPELLINGS = {**BACKEND_SPELLINGS, "transformers": "pytorch"}
 _DTYPES = (*MODEL_DTYPES, "int8")
+_MODES = BACKENDS["pytorch"].modes
 
 
 def engines_of(source: Source) -> tuple[str, ...]:
@@ -51,60 +68,124 @@ def _path(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(str(value)))
 
 
-def _tune(given: Mapping[str, Any]) -> TuneSettings:
-    error = given.get("max_error")
-    if error is not None:
-        whole = 100 if (text := str(error).strip()).endswith("%") else 1
-        error = values.number(text.removesuffix("%"), "--max-error", 0, whole) / whole
-    return TuneSettings(
-        max_p99_s=values.latency(given.get("max_p99"), "--max-p99"),
-        max_error=error,
-        streams=_counts(given.get("streams"), "--streams", 1, MAX_STREAMS),
+Counts = Annotated[list[int], read_by(_counts)]
+Passes = Annotated[int, read_by(values.whole, 1, 100_000)]
+
+
+class EngineOptions(Options):
+    """What every command takes that loads a model."""
+
+    models: Items = Field(default_factory=list)
+    batch: Counts = many("SIZES", "How many inputs or sequences go into one call. Default: 1.")
+    prompt_tokens: Counts = many(
+        "COUNTS",
+        "The lengths of the text. Default: 128, and also 512 for a model that generates text.",
     )
+    dim: Annotated[dict[str, list[int]], BeforeValidator(_dims)] = many(
+        "NAME=SIZES", "The size of another dynamic dimension, such as height=224.", dict
+    )
+    inputs: Items = many(
+        "PATH",
+        "Your own data: a .npy or .npz file, a file with lines of text, or images. Default: "
+        "random inputs.",
+    )
+    dtype: Annotated[
+        list[str], read_by(values.some_of, "dtype for a model", _DTYPES, SPELLINGS)
+    ] = many("DTYPES", "Any of fp32, fp16, bf16 and int8.")
+    backend: Words = many(
+        "ENGINES",
+        "pytorch, onnxruntime, openvino, tensorrt, llama.cpp, vllm or deepspeed. Default: all "
+        "found.",
+    )
+    mode: Annotated[list[str], read_by(values.some_of, "mode for a model", _MODES, {})] = many(
+        "MODES", "PyTorch's modes: eager, compiled or both (the default)."
+    )
+    device: Devices = many(
+        "DEVICES", "cpu, gpu, or an id such as cuda:1. Default: the first GPU, or else the CPU."
+    )
+    cpu: Switch = switch("Measure on the CPU.")
+    threads: Annotated[list[int], read_by(_counts, 1, MAX_THREADS)] = many(
+        "COUNTS", "The numbers of threads to try. Default: all usable cores."
+    )
+    env: Any = many("NAME=PYTHON", "Also use the engines of another interpreter.")
+    repeats: Passes | None = option(
+        "N", "The number of timed passes. Default: 1.5 s of them, or 5 generations."
+    )
+    timeout: Duration = option("TIME", "A limit for one pass. Default: 10m.", DEFAULT_TIMEOUT_S)
+    trust_remote_code: Switch = switch("Fetch and run the Python code that comes with a model.")
+
+
+class ModelOptions(EngineOptions):
+    new_tokens: Passes | None = option(
+        "N", "The steps to generate after the first token. Default: 32."
+    )
+    quality: Annotated[str | None, BeforeValidator(_path)] = option(
+        "TEXT", "A text file on which to measure the perplexity of GGUF files."
+    )
+
+
+class TuneOptions(EngineOptions):
+    max_p99: Annotated[float | None, read_by(values.latency)] = option(
+        "TIME", "The limit on the 99th percentile of a call's time, such as 50ms. Default: none."
+    )
+    max_error: Annotated[float | None, read_by(values.share)] = option(
+        "SHARE", "The limit on the relative error of the outputs, as 5% or 0.05. Default: 2%."
+    )
+    budget: Duration | None = option(
+        "TIME", "End the search early, so as to finish in about this time."
+    )
+    write: Any = option(
+        "DIR", "Save the chosen model, and a load.py for it, in a new or empty folder."
+    )
+    streams: Annotated[list[int], read_by(_counts, 1, MAX_STREAMS)] = many(
+        "COUNTS", "How many callers run at once. Default: each way to share out the cores."
+    )
+
+
+class ProfileOptions(EngineOptions):
+    backward: Switch = switch("Profile a training step.")
+    replay: Switch | None = switch(
+        "Whether to run the heaviest operators on other backends. Default: yes, unless the trace "
+        "is from another host.",
+        default=None,
+    )
+    budget: Duration | None = option("TIME", "The time for the replay. Default: 40 s.")
+    write: Any = option("FILE", "Save the workload as a suite for jido run.")
 
 
 def read_settings(
     given: Mapping[str, Any], tuning: bool = False, also: Sequence[str] = ()
 ) -> Settings:
-    """`also` are further names that --backend may have."""
-    shared = ("device", "cpu", "cuda", "metal", "env", "timeout", "mode")
-    settings = make_settings({name: given.get(name) for name in shared})
-    settings.selections = []
-    settings.budget_s = values.seconds(given.get("budget"), "--budget", values.MAX_SECONDS)
-    if given.get("timeout") is None:
-        settings.timeout_s = DEFAULT_TIMEOUT_S
-    if odd := [mode for mode in settings.mode if mode not in BACKENDS["pytorch"].modes]:
-        raise unknown_name("mode for a model", odd[0], BACKENDS["pytorch"].modes)
-    spellings = {**BACKEND_SPELLINGS, "transformers": "pytorch"}
-    typed = values.words(given.get("backend"), "--backend")
+    """`also` are the further backends that `jido profile` can replay on."""
+    asked = (TuneOptions if tuning else ProfileOptions if also else ModelOptions).read(given)
     engines = (*_OF_GGUF, *_OF_CAUSAL, *_OF_ONNX, *also)
-    named = (values.choose("engine", word, engines, spellings) for word in typed)
-    settings.backend = list(dict.fromkeys(named)) or None
-    threads = _counts(given.get("threads"), "--threads", 1, MAX_THREADS)
-    settings.threads = threads[0] if len(threads) == 1 else None
-    settings.model = model = ModelSettings(
-        models=[str(each) for each in values.as_list(given.get("models"))],
-        dtype=values.dtype_names(given.get("dtype")),
-        prompt_tokens=_counts(given.get("prompt_tokens"), "--prompt-tokens"),
-        batch=_counts(given.get("batch"), "--batch"),
-        dims=_dims(given.get("dim")),
-        trust_remote_code=bool(given.get("trust_remote_code")),
-        threads=threads if len(threads) > 1 else [],
-        inputs=list(map(_path, values.as_list(given.get("inputs")))),
-        quality=None if given.get("quality") is None else _path(given["quality"]),
-        tune=_tune(given) if tuning else None,
+    named = values.some_of(asked.backend, "--backend", "engine", engines, _ENGINE_SPELLINGS)
+    model = asked.stored_as(
+        ModelSettings,
+        models=list(map(str, asked.models)),
+        dims=asked.dim,
+        threads=asked.threads if len(asked.threads) > 1 else [],
+        inputs=list(map(_path, asked.inputs)),
+        tune=asked.stored_as(TuneSettings) if tuning else None,
     )
-    for name, option in (("new_tokens", "--new-tokens"), ("repeats", "--repeats")):
-        if given.get(name) is not None:
-            setattr(model, name, values.whole(given[name], option, 1, 100_000))
-    if odd := [dtype for dtype in model.dtype if dtype not in _DTYPES]:
-        raise unknown_name("dtype for a model", odd[0], _DTYPES)
+    _check_sizes(model)
+    return asked.stored_as(
+        Settings,
+        backend=named or None,
+        device=device_names(["cpu", *asked.device]) if asked.cpu else asked.device,
+        env=parse_envs(asked.env, []),
+        threads=asked.threads[0] if len(asked.threads) == 1 else None,
+        model=model,
+        profile=asked.stored_as(ProfileSettings) if also else None,
+    )
+
+
+def _check_sizes(model: ModelSettings) -> None:
     axes = (model.prompt_tokens, model.batch, model.threads, *model.dims.values())
     if math.prod(len(sizes) or 1 for sizes in axes) > MAX_POINTS:
         raise UsageError(f"those sizes make over {MAX_POINTS:,} combinations, the limit.")
     if max(model.prompt_tokens, default=512) * max(model.batch, default=1) > MAX_TOKENS:
         raise UsageError(f"a batch of prompts may have {MAX_TOKENS:,} tokens at most.")
-    return settings
 
 
 def thread_counts(settings: Settings) -> list[int]:

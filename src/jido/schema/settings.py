@@ -13,8 +13,15 @@ Graph = Literal["auto", "on", "off"]
 
 LOCAL_ENV = "local"
 """What the interpreter that runs jido is called beside those of `--env`."""
+USUAL_MODE = "usual"
+"""Stands for each backend's own first mode."""
 DEFAULT_THRESHOLD = 0.05
 DEFAULT_TIMEOUT_S = 10.0
+
+
+def with_xla(modes: list[str]) -> list[str]:
+    """What `--xla` makes of the modes beside it."""
+    return list(dict.fromkeys([*(modes or [USUAL_MODE]), "xla"]))
 
 
 class UserFile(Record):
@@ -64,6 +71,7 @@ class Settings(Record):
     mode: list[str] = []
     """Empty: each backend's usual one."""
     xla: bool = False
+    """Only results from before 0.2.0 set it. `modes` allows for it."""
     device: list[str] = []
     """Kinds or ids. Empty: all that are found."""
     warm_cache: bool = False
@@ -83,6 +91,11 @@ class Settings(Record):
     check_only: bool = False
     model: ModelSettings | None = None
     profile: ProfileSettings | None = None
+
+    @property
+    def modes(self) -> list[str]:
+        """The modes to measure, with the usual one spelt out."""
+        return with_xla(self.mode) if self.xla else self.mode or [USUAL_MODE]
 
     @property
     def own_names(self) -> list[str]:

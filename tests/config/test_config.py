@@ -59,6 +59,18 @@ def test_sweeps_reach_the_variants():
         tasks(sweep="q=3")
 
 
+@pytest.mark.parametrize("name", ["matmul", "rmsnorm", "all"])
+def test_a_users_operation_keeps_its_name_and_replaces_what_had_it(folder, name):
+    source = (ROOT / "examples/rmsnorm.py").read_text()
+    (folder / "op.py").write_text(source.replace('name="rmsnorm"', f'name="{name}"'))
+    found = make_tasks(make_settings({"op": "op.py", "bench": name}), 1)
+    assert {(task.problem.op.name, task.is_users) for task in found} == {(name, True)}
+
+    (folder / f"{name}.py").write_text("class Model: ...")
+    settings = make_settings({"op": f"{name}.py", "bench": name})
+    assert [settings.op[0].name] == settings.selections[0].bench == [name]
+
+
 SHAPES = ["matmul/64x1024x32/fp32", "matmul/8x16x2048/fp32"]
 
 

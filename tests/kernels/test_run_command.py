@@ -238,7 +238,7 @@ def test_the_example_operation(cli):
     ("old", "new", "words"),
     [
         ("RMSNORM = Operation", "RMSNORM = dict", "declares no"),
-        ('name="rmsnorm"', 'name="matmul"', "is taken"),
+        ('name="rmsnorm"', 'name="rms norm"', "not a plain word"),
         ('"64x1024"', '"64"', "ROWSxWIDTH"),
         ("return x / np.sqrt", "return y / np.sqrt", "NameError"),
         ('"pytorch": on', '"torc": on', "unknown backend"),

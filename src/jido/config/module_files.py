@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jido.errors import UsageError
-from jido.ops import DEFAULT_OPERATIONS
 from jido.schema.settings import OpFile
 from jido.wording import some
 
@@ -27,8 +26,7 @@ def defines_module(source: bytes) -> bool:
 
 
 def problem_name(path: Path) -> str:
-    name = re.sub(r"[^\w.+-]", "_", path.stem)[:120]
-    return f"{name}_module" if name.lower() in (*DEFAULT_OPERATIONS, "all") else name
+    return re.sub(r"[^\w.+-]", "_", path.stem)[:120]
 
 
 def python_files(folder: Path) -> list[Path]:

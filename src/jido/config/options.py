@@ -257,11 +257,12 @@ def _baseline(word: str, settings: Settings) -> str:
 def _selections(
     asked: RunOptions, own_ops: Mapping[str, Operation], modules: Sequence[str]
 ) -> list[Selection]:
+    # A user's operation replaces whatever has its name: a built-in one, or the word "all".
     known, names = {**OPERATIONS, **own_ops}, list[str]()
-    everything = [*known, *modules]
+    everything = list(dict.fromkeys([*known, *modules]))
     for word in asked.bench:
         name = choose("operation", word, ["all", *everything], _OP_SPELLINGS)
-        names += everything if name == "all" and name not in own_ops else [name]
+        names += [name] if name in everything else everything
     sweep, swept_dtypes = parse_sweeps(asked.sweep)
     files, shapes = _shapes(asked.shape)
     common = asked.stored_as(

@@ -22,7 +22,7 @@ from jido.config.module_files import (
 from jido.config.values import as_list, backend_name, parse_shape, read_file
 from jido.dtypes import DTYPES, WHOLE_TYPES
 from jido.errors import UsageError, failing_to
-from jido.ops import DEFAULT_OPERATIONS, Operation, Problem
+from jido.ops import Operation, Problem
 from jido.ops.draw import draw_trial
 from jido.ops.reference import BadReference
 from jido.ops.user_code import declared_operations, describe, load_module
@@ -167,7 +167,7 @@ def load_operations(files: Sequence[OpFile]) -> dict[str, tuple[Operation, str]]
     """The declared operations by name, each with its file, after a trial of its definition."""
     load_module.cache_clear()
     found: dict[str, tuple[Operation, str]] = {}
-    taken = [*DEFAULT_OPERATIONS, *(file.name for file in files if file.name)]
+    taken = [file.name for file in files if file.name]
     for file in (each for each in files if not each.name):
         try:
             with redirect_stdout(sys.stderr):

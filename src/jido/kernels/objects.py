@@ -20,7 +20,7 @@ from jido.config.values import as_list, backend_name, words
 from jido.dtypes import SPELLINGS, WHOLE_TYPES
 from jido.errors import UsageError, failing_to
 from jido.hardware.environments import cache_folder
-from jido.ops import DEFAULT_OPERATIONS, Operand, Operation, is_built_in
+from jido.ops import Operand, Operation, is_built_in
 from jido.ops.programs import flattened
 
 _LOADING = """import os, pickle, sys
@@ -105,7 +105,6 @@ def _workload(function: Callable[..., Any], inputs: Any) -> Path:
     name = _name(function, "workload")
     if on_pytorch(examples):
         return _written(name, (function, inputs if callable(inputs) else examples), _AS_MODULE)
-    name = f"my_{name}" if name.lower() in (*DEFAULT_OPERATIONS, "all") else name
     return _written(name, _from_examples(name, function, examples), _AS_OPERATION)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from jido.errors import JidoError, UsageError
+from jido.backends import file_cache
+from jido.errors import JidoError, UsageError, failing_to
 from jido.hardware.scan import scan
 from jido.harness.files import PathLike
 from jido.harness.placement import Placement, choose_placements
@@ -39,6 +40,8 @@ def make_job(
     text = perplexity.read_quality_text(model.quality) if model.quality else None
     refuse = partial(check_tunable, placements=placements) if model.tune else None
     sources, originals, own = open_models(result, found, placements, refuse)
+    if not result.complete:
+        _hold_to_digests(result, sources, originals, resumed=resume is not None)
     if model.tune:
         return TuneJob(result, originals[sources[0]], placements[0], found, own)
     series = [
@@ -47,6 +50,28 @@ def make_job(
         for each in plan.series_on(placement, sources, originals, settings, found, own)
     ]
     return ModelJob(result, series, text)
+
+
+def _hold_to_digests(
+    result: Result, sources: Sequence[Source], originals: Mapping[Source, Original], resumed: bool
+) -> None:
+    """Note each model's digest, which on resuming must be the one that the run began with."""
+    for source, facts in zip(sources, result.models, strict=True):
+        if resumed and facts.digest is None:
+            raise JidoError(
+                f"this result does not record the content of {facts.name}, so jido cannot tell "
+                "whether it has changed. Start a new run."
+            )
+        with failing_to(f"read {facts.name}"):
+            digest: str | None = source.digest()
+        if facts.format == "module":
+            behaviour = originals[source].behaviour()
+            digest = behaviour and file_cache.digest([digest, behaviour])
+            if len(sources) > 1:
+                originals[source].close()
+        if resumed and digest != facts.digest:
+            raise JidoError(f"{facts.name} has changed since this run began. Start a new run.")
+        facts.digest = digest
 
 
 def open_models(

@@ -126,6 +126,14 @@ class Original:
                     )
         return list(points)
 
+    def behaviour(self) -> str | None:
+        """A Python model's digest, or None if it cannot run."""
+        request = with_arrays("behaviour", self.batch(self.points()[0]))
+        try:
+            return str(self._ask(request).fields["digest"])
+        except Failure:
+            return None
+
     def _samples_at(self, point: Params) -> Feeds:
         """Empty where all the inputs are drawn."""
         own, length = self._own, None

@@ -120,8 +120,8 @@ def open_originals(
         facts.quantization = said["dtype"] if "int" in said["dtype"] else None
         facts.inputs_sha256 = own.sha256 if own else None
         if source.is_onnx:
-            files = [source.path, *(source.path.parent / name for name in said["files"])]
-            facts.size_bytes = sum(file.stat().st_size for file in files if file.is_file())
+            source.files = [source.path, *(source.path.parent / name for name in said["files"])]
+            facts.size_bytes = sum(file.stat().st_size for file in source.files if file.is_file())
         elif facts.format == "module":
             facts.size_bytes = said["weights_bytes"]
         if len(sources) > 1:

@@ -4,12 +4,13 @@ import glob
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jido.backends import file_cache
 from jido.config import hub, onnx_names
 from jido.config.values import read_text
 from jido.errors import UsageError
@@ -21,6 +22,8 @@ _FIRST_PART = re.compile(r"-00001(-of-\d{5})$")
 _CLASS = re.compile(r"(.+\.py):(\w+)", re.IGNORECASE | re.DOTALL)
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _POOLING = {"cls": "pooling_mode_cls_token", "lasttoken": "pooling_mode_lasttoken"}
+_BESIDE_WEIGHTS = ("*config.json", "*/config.json", "*.py", "tokenizer*", "vocab*", "*.model")
+_READ_WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 30, 256, 1 << 16
 
 
 @dataclass(eq=False)
@@ -37,6 +40,17 @@ class Source:
     """How a sentence encoder makes one vector of a text."""
     original: Path | None = None
     """The full-precision ONNX file that this one was made from."""
+    files: list[Path] = field(default_factory=list)
+    """Those with its graph and its weights."""
+
+    def digest(self) -> str:
+        """Of its files. Those of a large model would take minutes to read, and are sampled."""
+        beside = [file for pattern in _BESIDE_WEIGHTS for file in self.path.glob(pattern)]
+        named = {*(self.files or [self.path]), *beside, self.original or self.path}
+        files = sorted(each for each in named if each.is_file())
+        whole = sum(each.stat().st_size for each in files) <= _READ_WHOLE_BYTES
+        parts = (part for file in files for part in ([file] if whole else _sampled(file)))
+        return file_cache.digest([self.pooling, *parts])
 
     @property
     def is_onnx(self) -> bool:
@@ -60,6 +74,19 @@ class Source:
             "pooled": bool(self.pooling),
             "arrays": arrays,
         }
+
+
+def _sampled(path: Path) -> Iterator[object]:
+    """A write between the samples shows in the file's times."""
+    status = path.stat()
+    if status.st_size <= _SAMPLES * _SAMPLE_BYTES:
+        yield path
+        return
+    yield status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    with path.open("rb") as file:
+        for number in range(_SAMPLES):
+            file.seek(number * status.st_size // _SAMPLES)
+            yield file.read(_SAMPLE_BYTES)
 
 
 def find_sources(typed: Sequence[str], with_code: bool) -> list[Source]:
@@ -124,7 +151,7 @@ def _gguf(path: Path) -> Source:
     facts = _facts(name, "gguf", parts)
     facts.geometry, facts.quantization = shape, shape.quantization
     facts.parameters = shape.parameters
-    return Source(path, facts, is_causal=True)
+    return Source(path, facts, is_causal=True, files=parts)
 
 
 def _onnx(path: Path, name: str) -> Source:
@@ -179,8 +206,9 @@ def _folder(folder: Path, name: str) -> Source:
         raise UsageError(f"the folder {name} has no {lacking}.{hint}")
     settings = _json(config)
     if "pretrained_cfg" in settings and "model_type" not in settings:
-        return Source(folder, _facts(name, "timm", weights))
-    source = Source(folder, _facts(name, "transformers", weights), pooling=_pooling(folder))
+        return Source(folder, _facts(name, "timm", weights), files=weights)
+    facts = _facts(name, "transformers", weights)
+    source = Source(folder, facts, pooling=_pooling(folder), files=weights)
     try:
         vocabulary = int({**settings, **(settings.get("text_config") or {})}.get("vocab_size") or 0)
         source.is_causal = not source.pooling and _is_causal(settings)

@@ -46,6 +46,8 @@ class ModelFacts(Record):
     """The class that PyTorch runs, such as BertForSequenceClassification."""
     inputs_sha256: str | None = None
     """Of the user's own data, where there was any."""
+    digest: str | None = None
+    """Changes whenever the model does, so that a resumed run cannot mix two."""
 
 
 class Quality(Record):

@@ -78,6 +78,10 @@ class OriginalServer:
         return with_arrays("ok", outputs, random=random)
 
     @_naming_what_is_absent
+    def behaviour(self, request: Message) -> Message:
+        return Message("ok", {"digest": self._original().behaviour(feeds_in(request))})
+
+    @_naming_what_is_absent
     def export(self, request: Message) -> Message:
         folder, dtype = Path(request.fields["folder"]), request.fields["dtype"]
         return _file_reply(lambda: self._original().export(folder, dtype, feeds_in(request)))

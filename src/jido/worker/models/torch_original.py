@@ -1,13 +1,18 @@
 """A PyTorch model as it was published: what it takes, its answers in fp32, and its export."""
 
+import sys
+import sysconfig
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
-from jido.backends import torch_modules
+from jido.backends import file_cache, torch_modules
 from jido.backends.adapter import Unsupported
 from jido.dtypes import DTYPES, Array
 from jido.ops.reference import BadReference
@@ -28,6 +33,44 @@ class _WithFloat32Ports(torch.nn.Module):  # type: ignore[misc]
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         given = (x.to(self._dtype, copy=True) if x.is_floating_point() else x for x in tensors)
         return tuple(y.float() if y.is_floating_point() else y for y in self.module(*given))
+
+
+class _Calls(TorchDispatchMode):  # type: ignore[misc]
+    """Notes each operator with its arguments, and the values of tensors that no operator made."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        super().__init__()
+        self.noted: list[str] = []
+        self._known = WeakIdKeyDictionary((each, "an input") for each in inputs)
+
+    def _named(self, tensor: Any) -> str:
+        if tensor not in self._known:
+            self._known[tensor] = onnx_export.tensor_digest(tensor)
+        return f"{self._known[tensor]} {tensor.dtype} {tensor.shape}"
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        plain = torch.Tensor | int | float | complex | str | torch.dtype | torch.memory_format
+        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, plain)]
+        self.noted.append(f"{function} {tree_map_only(torch.Tensor, self._named, given)}")
+        result = function(*args, **(kwargs or {}))
+        for each in torch_modules.tensors_in([result]):
+            self._known[each] = len(self.noted)
+        return result
+
+
+def _users_code() -> list[str]:
+    """The digests of the imported files that belong to no installed package, nor to jido."""
+    files = (getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values()))
+    others = Path(sysconfig.get_path("stdlib")), Path(__file__).parents[2]
+    return sorted(
+        file_cache.digest([file])
+        for file in {Path(each) for each in files if isinstance(each, str)}
+        if not {"site-packages", "dist-packages"} & set(file.parts)
+        and not any(map(file.is_relative_to, others))
+        and file.is_file()
+    )
 
 
 class TorchOriginal:
@@ -71,6 +114,14 @@ class TorchOriginal:
         if not outputs:
             raise BadReference("it returns no tensor")
         return outputs, not torch.equal(before, torch.get_rng_state())
+
+    def behaviour(self, feeds: Mapping[str, Array]) -> str:
+        """A digest of its code, and of what one pass does, which a configuration may decide."""
+        tensors = self._model.tensors(feeds, torch.float32)
+        torch_modules.seed(0)
+        with torch_modules.WithoutCuda(), _Calls(tensors) as calls:
+            self._model.module(*tensors)
+        return file_cache.digest([*_users_code(), *calls.noted])
 
     def export(self, folder: Path, dtype: str, feeds: Mapping[str, Array]) -> str:
         """With its batch and length left open, unless it can be exported only for one shape."""

@@ -13,6 +13,7 @@ from jido.report.document import Plots
 from jido.report.documents import fleet, run
 from jido.schema import store
 from jido.schema.result import Result
+from tests.support.browsing import browser  # noqa: F401
 from tests.support.made_up import case, result
 from tests.support.report_cases import (
     SEVEN,
@@ -58,7 +59,7 @@ def page_of(name):
 
 
 @pytest.fixture
-def visit(browser, tmp_path):
+def visit(browser, tmp_path):  # noqa: F811
     """Open a page offline, and insist that it asks for nothing and breaks no policy."""
     events = []
 
@@ -141,7 +142,7 @@ def test_a_page_fits_a_phone_and_its_names_stay_text(visit, name):
     assert all(svg.bounding_box()["width"] > 280 for svg in page.locator("[role=img] svg").all())
 
 
-def test_no_script_but_the_pages_own_can_run(browser):
+def test_no_script_but_the_pages_own_can_run(browser):  # noqa: F811
     planted = "<script>document.title = 'planted'</script></main>"
     page = browser.new_page(offline=True)
     page.set_content(html.run_page(mixed()).replace("</main>", planted))
@@ -247,6 +248,14 @@ def test_print_has_every_cell_within_the_paper(visit, name):
     assert cells.evaluate_all("all => all.every((each) => each.checkVisibility())")
     boxes = page.locator(".scroll")
     assert boxes.evaluate_all("all => all.every((e) => e.scrollHeight <= e.clientHeight + 1)")
+
+
+@pytest.mark.parametrize(("width", "media"), [(1280, "screen"), (360, "screen"), (700, "print")])
+def test_long_names_push_no_column_out_of_sight(visit, width, media):
+    kernels = [f"kernels/fused_attention_with_a_long_name.py:version_{n}" for n in range(6)]
+    page = unfolded(visit(html.run_page(large(kernels, ("matmul",))), width))
+    page.emulate_media(media=media)
+    assert cut_off(page) == []
 
 
 def test_print_ignores_a_filter(visit):

@@ -23,10 +23,9 @@ from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader, StrictU
 from markupsafe import Markup
 
 from jido.analysis.filters import EVERYTHING, Filter
-from jido.report.chart import Plot
+from jido.report.chart import Plot, Series
 from jido.report.document import Document, Section, as_cell
 from jido.report.documents import history, machines, run
-from jido.report.html import columns, palette
 from jido.report.units import plain
 from jido.schema.result import Result
 
@@ -47,10 +46,10 @@ def _as_text(value: object) -> object:
     return value
 
 
-def _svg(plot: Plot) -> Markup:
-    from jido.report.html.svg import draw
+def _svg(subject: Plot | Series) -> Markup:
+    from jido.report.html.svg import draw, legend_mark
 
-    return Markup(draw(plot))
+    return Markup(draw(subject) if isinstance(subject, Plot) else legend_mark(subject))
 
 
 def environment(loader: BaseLoader | None = None) -> Environment:
@@ -65,12 +64,7 @@ def environment(loader: BaseLoader | None = None) -> Environment:
         lstrip_blocks=True,
     )
     made.filters.update(svg=_svg, cell=as_cell, kind=lambda block: type(block).__name__)
-    made.globals.update(
-        palette=palette,
-        fit_columns=columns.fit,
-        policy=CONTENT_SECURITY_POLICY,
-        script=Markup(_SCRIPT),
-    )
+    made.globals.update(policy=CONTENT_SECURITY_POLICY, script=Markup(_SCRIPT))
     return made
 
 

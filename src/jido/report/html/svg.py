@@ -18,7 +18,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from jido.report.chart import Plot, Series
-from jido.report.html import palette
 from jido.report.units import plain, shortened
 
 # Narrow enough that its text can be read on a phone. The page scales it up.
@@ -29,6 +28,21 @@ _NUMBER_SIZE = 10.0
 _BESIDE = ((0, -8), (8, 0), (-8, 0), (0, 9), (8, -8), (-8, -8), (8, 8), (-8, 8))
 _LONGEST_TITLE = 300
 _GREY = "#808894"
+# Mid tones, which show on a light page and on a dark one.
+_COLOURS = (
+    *("#2f7ed8", "#e8890c", "#1fa37a", "#d6455d", "#9467d6"),
+    *("#a5714a", "#d96bb5", "#22b0c8", "#98a01c", _GREY),
+)
+# matplotlib's marker, and the same outline for the legend. Shapes serve where colours do not.
+_SHAPES = (
+    ("o", "M1 6a5 5 0 1 0 10 0a5 5 0 1 0-10 0"),
+    ("s", "M2 2h8v8h-8z"),
+    ("^", "M6 1l5 10h-10z"),
+    ("D", "M6 1l5 5l-5 5l-5-5z"),
+    ("v", "M1 1h10l-5 10z"),
+    (">", "M1 1l10 5l-10 5z"),
+    ("<", "M11 1v10l-10-5z"),
+)
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -56,6 +70,16 @@ def draw(plot: Plot) -> str:
     drawn = re.sub(r"<style.*?</style>", "", drawn[drawn.index("<svg") :], flags=re.DOTALL)
     drawn = re.sub(r'<g id="[^"]*"', "<g", drawn).rstrip().removesuffix("</svg>")
     return f"{drawn}{_over_the_points(plot, figure)}</svg>"
+
+
+def legend_mark(series: Series) -> str:
+    outline = "M0 5h12v2h-12z" if series.style == "line" else _SHAPES[series.hue % len(_SHAPES)][1]
+    fill = "none" if series.emulated else _colour(series)
+    return f'<path d="{outline}" stroke="{_colour(series)}" fill="{fill}"/>'
+
+
+def _colour(series: Series) -> str:
+    return _COLOURS[series.hue % len(_COLOURS)]
 
 
 def _over_the_points(plot: Plot, figure: Figure) -> str:
@@ -146,14 +170,14 @@ def _backdrop(axes: Axes, plot: Plot, x_limits: tuple[float, float]) -> None:
 
 
 def _series(axes: Axes, plot: Plot, series: Series) -> None:
-    points, colour = plot.drawn(series), palette.colour(series.hue)
+    points, colour = plot.drawn(series), _colour(series)
     axes.plot(
         [point.x if point else math.nan for point in points],
         [point.y if point and point.y is not None else math.nan for point in points],
         color=colour,
         linewidth=1.3,
         linestyle="none" if series.style == "dots" else "--" if series.emulated else "-",
-        marker="none" if series.style == "line" else palette.marker(series.hue),
+        marker="none" if series.style == "line" else _SHAPES[series.hue % len(_SHAPES)][0],
         markersize=3 if series.faint or len(points) >= 40 else 4.5,
         alpha=0.4 if series.faint else 1,
         markerfacecolor="none" if series.emulated else colour,

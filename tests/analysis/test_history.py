@@ -6,8 +6,8 @@ import pytest
 
 from jido.analysis.comparison.compare import compare_results
 from jido.analysis.comparison.normal import departures
-from jido.report import markdown
-from jido.report.date_axis import DateAxis
+from jido.report import markdown, terminal
+from jido.report.chart import DateAxis
 from jido.report.documents import comparison, history, machines
 from tests.support.made_up import CONTENDED, case, result
 from tests.support.report_cases import on_day
@@ -75,11 +75,19 @@ def test_a_steady_machine_seldom_raises_an_alarm(noise):
 
 
 def test_a_chart_spaces_runs_by_their_dates():
-    moments = [on_day(day).created_at for day in (0, 1, 30)]
-    axis = DateAxis.of(moments)
-    assert list(map(axis.place, moments)) == [0, 1, 30]
-    assert axis.ticks(-1, 31, 4) == {0: "2026-01-01", 14: "2026-01-15", 28: "2026-01-29"}
-    assert list(axis.ticks(0, 0.1, 4).values()) == ["01-01 00:00", "01-01 01:00", "01-01 02:00"]
+    axis = DateAxis()
+    first, *later = (axis.place(on_day(day).created_at) for day in (0, 1, 30))
+    assert [each - first for each in later] == [1, 30]
+    ticks = axis.ticks(*axis.limits([first, *later]), 4)
+    assert ticks == {first: "2026-01-01", first + 14: "2026-01-15", first + 31: "2026-02-01"}
+    hours = axis.ticks(first, first + 0.1, 4)
+    assert list(hours.values()) == ["01-01 00:00", "01-01 01:00", "01-01 02:00"]
+
+
+@pytest.mark.parametrize("days", [1e-5, 0.01, 3, 400, 70_000, 2_900_000, -700_000])
+def test_a_history_of_any_length_is_drawn(days):
+    results = [on_day(day, case()) for day in (0, days / 2, days)]
+    assert "3 results" in "".join(map(str, terminal.render(history.document(results), 80)))
 
 
 def test_a_comparison_opens_with_one_answer_and_its_widest_gap():

@@ -9,7 +9,8 @@ from jido.kernels.budget import BUDGET_SPENT
 from jido.ops import OPERATIONS
 from jido.report import charts, html, markdown
 from jido.report.document import Document, Note, Section
-from jido.report.documents import gpu_facts, parts, run, shapes
+from jido.report.documents import gpu_facts, parts, run
+from jido.report.documents.cases import shape_key, shape_key_of_built_in
 from jido.schema.qualification import Conditions, Finding, Scores
 from jido.schema.record import Notice
 from jido.schema.result import Result
@@ -121,14 +122,14 @@ def test_a_distribution_has_no_p95_of_a_few_samples():
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_the_key_explains_every_number_of_a_shape(name):
-    (note,) = shapes.key_of_built_in([name])
+    (note,) = shape_key_of_built_in([name])
     meanings = note.text.partition(" (")[0].partition(" is ")[2].split(" x ")
     assert len(meanings) == len(OPERATIONS[name].dims)
     assert name == "matmul" or min(map(len, meanings)) > 2
 
 
 def test_the_key_has_the_dims_of_a_users_operation():
-    (note,) = shapes.key([case(op="mine", shape="2x3", dims=["tokens", "experts"])])
+    (note,) = shape_key([case(op="mine", shape="2x3", dims=["tokens", "experts"])])
     assert note.text == "Shapes: mine is tokens x experts."
 
 

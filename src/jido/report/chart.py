@@ -3,12 +3,20 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from datetime import datetime, timedelta, timezone
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from jido.report import units
 
 MAX_SERIES = 20
 _MOST_COLUMN_NAMES = 16
+_MOST_DECADES = 100
+_MOST_DATES = 4
+_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+# With its margins and ticks, an axis must stay within the calendar.
+_MOST_DAYS = 100_000
+
+_Place = TypeVar("_Place", int, float)
 
 
 class Point(NamedTuple):
@@ -65,26 +73,61 @@ class Axis:
 
     def ticks(self, low: float, high: float, most: int) -> dict[float, str]:
         marks = {at: text for at, text in self.marks.items() if low <= at <= high}
-        if not marks:
-            places = _log_places(low, high, most) if self.log else _places(low, high, most)
-            marks = {at: f"{at:g}" for at in places}
-        return dict(sorted(marks.items())[:: max(math.ceil(len(marks) / most), 1)])
+        return _thinned(marks or self._round_ticks(low, high, most), most)
+
+    def _round_ticks(self, low: float, high: float, most: int) -> dict[float, str]:
+        # matplotlib is slow to import, and most commands draw no chart.
+        from matplotlib.ticker import Locator, LogLocator, MaxNLocator
+
+        def ticks(locator: Locator) -> dict[float, str]:
+            return {at: f"{at:g}" for at in locator.tick_values(low, high) if low <= at <= high}
+
+        found: dict[float, str] = {}
+        for factors in ((1, 2, 5), (1, 3), (1,)) if self.log else ():
+            found = ticks(LogLocator(subs=factors, numticks=_MOST_DECADES))
+            if len(found) <= most:
+                break
+        return found if len(found) > 1 else ticks(MaxNLocator(most, steps=[1, 2, 5, 10]))
 
 
-def _places(low: float, high: float, most: int) -> list[float]:
-    least = (high - low) / most
-    power = 10.0 ** math.floor(math.log10(least))
-    step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= least)
-    return [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+def _thinned(ticks: Mapping[_Place, str], most: int) -> dict[_Place, str]:
+    return dict(sorted(ticks.items())[:: max(math.ceil(len(ticks) / most), 1)])
 
 
-def _log_places(low: float, high: float, most: int) -> list[float]:
-    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    for factors in ((1, 2, 5), (1, 3), (1,)):
-        places = [at for power in powers for f in factors if low <= (at := f * 10.0**power) <= high]
-        if len(places) <= most:
-            break
-    return places if len(places) > 1 else _places(low, high, most)
+@dataclass(frozen=True)
+class DateAxis(Axis):
+    """An axis that counts days from 1970."""
+
+    label: str = "date, UTC"
+
+    def place(self, moment: datetime) -> float:
+        return (moment - _EPOCH) / timedelta(days=1)
+
+    def shows(self, value: float | None) -> bool:
+        return value is not None and abs(value) < _MOST_DAYS
+
+    def reading(self, value: float) -> str:
+        return units.moment(_date(value))
+
+    def limits(self, values: Iterable[float]) -> tuple[float, float]:
+        first, *others = list(values) or [0.0]
+        low, high = super().limits([0.0, *(day - first for day in others)])
+        return first + low, first + high
+
+    def ticks(self, low: float, high: float, most: int) -> dict[float, str]:
+        import matplotlib.dates
+
+        untyped: Any = matplotlib.dates
+        locator = untyped.AutoDateLocator(timezone.utc, minticks=2, maxticks=_MOST_DATES + 1)
+        dates = untyped.num2date(locator.tick_values(_date(low), _date(high)), timezone.utc)
+        places = {at: date for date in dates if low <= (at := self.place(date)) <= high}
+        form = "%m-%d %H:%M" if any(at % 1 for at in places) else "%Y-%m-%d"
+        ticks = {at: format(date, form) for at, date in places.items()}
+        return _thinned(ticks, min(most, _MOST_DATES))
+
+
+def _date(days: float) -> datetime:
+    return _EPOCH + timedelta(seconds=round(days * 86400))
 
 
 @dataclass(frozen=True)
@@ -186,9 +229,8 @@ class HeatMap:
     @property
     def ticks(self) -> dict[int, str]:
         """As many of the columns' names as a phone has room for."""
-        step = math.ceil(len(self.columns) / _MOST_COLUMN_NAMES)
-        named = list(enumerate(self.columns))[::step]
-        return {at: units.shortened(name, 20) for at, name in named}
+        names = {at: units.shortened(name, 20) for at, name in enumerate(self.columns)}
+        return _thinned(names, _MOST_COLUMN_NAMES)
 
 
 Chart = Plot | Bars | Histogram

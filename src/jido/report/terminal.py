@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from jido.report import terminal_table
 from jido.report.chart import Chart
 from jido.report.document import Block, Document, Facts, Note, Plots, Section, Table, Tiles, as_cell
-from jido.report.layout import STYLES, bar, paragraph
+from jido.report.terminal_table import STYLES, draw, paragraph
 from jido.report.units import plain
 
 _LABEL_WIDTH, _MAX_LABEL_WIDTH = 13, 26
@@ -37,12 +36,12 @@ def render_sections(sections: Sequence[Section], width: int) -> Iterator[Text]:
 
 
 def render_charts(charts: Sequence[Chart], width: int) -> Iterator[Text]:
-    from jido.report.terminal_charts import draw
+    from jido.report import terminal_charts
 
     for position, chart in enumerate(charts):
         if position:
             yield Text()
-        yield from draw(chart, width)
+        yield from terminal_charts.draw(chart, width)
 
 
 def _section(section: Section, width: int) -> Iterator[Text]:
@@ -56,7 +55,7 @@ def _section(section: Section, width: int) -> Iterator[Text]:
             yield Text()
         previous = block
         if isinstance(block, Table):
-            lines = terminal_table.draw(block, width - len(indent))
+            lines = draw(block, width - len(indent))
             yield from (Text(indent) + line if indent else line for line in lines)
         elif isinstance(block, Note):
             lead = f"  {block.badge:{max(badges)}} " if block.badge else ""
@@ -85,8 +84,15 @@ def _tiles(tiles: Tiles, width: int) -> Iterator[Text]:
     for cell in gauges:
         share = cell.share or 0
         style = "green" if share >= 0.8 else "yellow" if share >= 0.6 else "red"
-        drawn = bar(share, min(_BAR_WIDTH, width - 21), style)
+        drawn = _gauge(share, min(_BAR_WIDTH, width - 21), style)
         yield Text.assemble(plain(f"  {cell.note:10}{cell.text:>6}  "), drawn)
+
+
+def _gauge(share: float, width: int, style: str) -> Text:
+    """Filled to an eighth of a cell, and never beyond its width."""
+    whole, eighths = divmod(round(min(max(share, 0), 1) * width * 8), 8)
+    filled = "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+    return Text.assemble((filled, style), ("·" * (width - len(filled)), "dim"))
 
 
 def _facts(facts: Facts, width: int) -> Iterator[Text]:

@@ -1,12 +1,15 @@
-"""A table made to fit the terminal, with its footnotes."""
+"""Tables and paragraphs made to fit the terminal. Nothing here reads markup.
+
+`rich.table` has no cell that spans columns, and takes several times as long for a large run.
+"""
 
 from collections.abc import Iterator, Sequence
+from textwrap import wrap
 
 from rich.cells import cell_len
 from rich.text import Text
 
 from jido.report.document import Cell, Footnote, Table, as_cell
-from jido.report.layout import STYLES, paragraph
 from jido.report.units import plain, shortened
 
 _Styled = tuple[str, str]
@@ -14,6 +17,19 @@ _Styled = tuple[str, str]
 _LEAST_NAME_WIDTH = 12
 _LEAST_WRAPPED_WIDTH = 24
 _LINES_BETWEEN_HEADERS = 24
+
+STYLES = {"": "", "good": "green", "warn": "yellow", "bad": "red", "dim": "dim"}
+"""By a document's tone."""
+
+
+def paragraph(
+    text: str, width: int, lead: str = "", style: str = "", least: int = 20
+) -> Iterator[Text]:
+    """Wrapped text, hanging under `lead`."""
+    lead = plain(lead)
+    lines = wrap(plain(text), max(width - cell_len(lead), least), break_on_hyphens=False) or [""]
+    for position, line in enumerate(lines):
+        yield Text((" " * cell_len(lead) if position else lead) + line, style)
 
 
 class _Footnotes:

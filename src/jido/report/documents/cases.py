@@ -1,16 +1,19 @@
-"""The tables of a result's cases, with one row for each."""
+"""The tables of a result's cases, with one row for each, and the keys to them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from jido.analysis import expected_times
 from jido.analysis.comparison.ranking import Place, Ranked
+from jido.analysis.rates import operation_of
 from jido.analysis.statistics.stats import shown_s
+from jido.ops import OPERATIONS
 from jido.report import units, view
 from jido.report.document import Block, Cell, Footnote, Note, Section, Table, Tone
-from jido.report.documents import parts, shapes
+from jido.report.documents import parts
 from jido.schema.result import Case, Result
+from jido.wording import some
 
 _METHOD_WORDS = {
     "device_events": "the device's events",
@@ -18,6 +21,16 @@ _METHOD_WORDS = {
     "graph": "as a graph replay",
     "cold": "with a cold cache",
 }
+_HEADS = "batch x heads x sequence x head size"
+# The other operations' dims are words already.
+_SPELLED_OUT = {
+    "matmul": "M x K x N (an M x K matrix times a K x N one)",
+    "attention": _HEADS,
+    "rope": _HEADS,
+    "conv2d": "batch x input channels x height x width x output channels x kernel size",
+    "mlp": "batch x inputs x hidden units x outputs",
+}
+_MOST_SHAPES = 24
 
 
 def sections(
@@ -30,7 +43,7 @@ def sections(
         where = ""
         if set(devices) - {"cpu", None}:
             where = f" on {view.device_title(result, device) or 'the whole node'}"
-        key = [] if brief else shapes.key(cases)
+        key = [] if brief else shape_key(cases)
         blocks: list[Block] = [*key, _table(result, cases, places, tails, brief)]
         if number == len(devices):
             blocks += legend(result, tails)
@@ -192,3 +205,26 @@ def _few_samples(result: Result, tails: bool) -> list[Note]:
 def tally_of(result: Result) -> str:
     statuses = Counter(case.status.replace("_", " ") for case in result.results)
     return ", ".join(f"{n:,} {status}" for status, n in statuses.most_common()) or "no cases"
+
+
+def shape_key(cases: Iterable[Case]) -> list[Note]:
+    meanings = {}
+    for case in (case for case in cases if case.shape):
+        if operation_of(case):
+            meanings[case.op] = _dims_of(case.op)
+        elif case.dims:
+            meanings[case.op] = " x ".join(case.dims)
+    return _shape_notes(meanings)
+
+
+def shape_key_of_built_in(ops: Iterable[str]) -> list[Note]:
+    return _shape_notes({op: _dims_of(op) for op in ops if op in OPERATIONS})
+
+
+def _dims_of(op: str) -> str:
+    return _SPELLED_OUT.get(op) or " x ".join(OPERATIONS[op].dims)
+
+
+def _shape_notes(meanings: dict[str, str]) -> list[Note]:
+    said = some((f"{op} is {meaning}" for op, meaning in meanings.items()), _MOST_SHAPES)
+    return [Note(f"Shapes: {said}.", "dim")] if said else []

@@ -10,8 +10,7 @@ from jido.analysis.comparison.normal import LEAST_RUNS, Departure, departures
 from jido.analysis.comparison.ranking import operation_name
 from jido.analysis.filters import EVERYTHING, Filter
 from jido.report import charts, scorecard, units, view
-from jido.report.chart import Axis, Plot, Point, Series
-from jido.report.date_axis import DateAxis
+from jido.report.chart import Axis, DateAxis, Plot, Point, Series
 from jido.report.document import Block, Cell, Document, Note, Section, Table, as_cell, at_most
 from jido.report.documents import cases, comparison, parts
 from jido.report.documents.machines import Link
@@ -183,7 +182,7 @@ def _latest(visit: Visit, found: Sequence[Departure]) -> list[Block]:
 
 def _trends(results: Sequence[Result], found: Sequence[Sequence[Departure]]) -> Iterator[Plot]:
     """Of each operation and dtype, the task that was measured most often; of those, the last."""
-    x = DateAxis.of([result.created_at for result in results])
+    x = DateAxis()
     yield from _speed_trend(results, found, x)
     yield from _score_trend(results, x)
     works: dict[object, dict[str, list[tuple[float, Case]]]] = defaultdict(

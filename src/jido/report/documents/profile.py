@@ -8,7 +8,7 @@ from jido.analysis.comparison.profiles import is_pass
 from jido.analysis.grouping import grouped
 from jido.report import rooflines, units, view
 from jido.report.document import Block, Cell, Facts, Note, Section, Table
-from jido.report.documents import parts, shapes
+from jido.report.documents import cases, parts
 from jido.schema.profile import OUTSIDE, ModelProfile, Operator, Phase
 from jido.schema.result import Case, Result
 from jido.wording import some
@@ -48,7 +48,7 @@ def sections(
         yield from [*tables, Section("", key), summary]
     else:
         roofline = parts.plot_section("Roofline", rooflines.of_profile(result), 2)
-        key += shapes.key_of_built_in(row.op for row in profile.operators if row.replayable)
+        key += cases.shape_key_of_built_in(row.op for row in profile.operators if row.replayable)
         yield from [summary, roofline, *tables, Section("", key)]
         yield Section("Not run", [*_not_replayed(profile), *parts.not_run(result)])
         yield from [parts.machine_section(result)] if profile.is_local else []

@@ -3,11 +3,14 @@
 import json
 import math
 import struct
+import sysconfig
+import venv
+from pathlib import Path
 
 import pytest
 
 from jido.errors import UsageError
-from jido.model_sizes import meta_device
+from jido.hardware.environments import MANIFEST, python_in
 from jido.model_sizes.geometry import read_config, read_gguf
 from jido.recommend import footprint
 from tests.support.advised import (
@@ -73,8 +76,17 @@ def cache(model, engine, context):
 
 
 @pytest.fixture
-def without_transformers(monkeypatch):
-    monkeypatch.setattr(meta_device, "find_spec", lambda name: None)
+def without_transformers(tmp_path, monkeypatch):
+    monkeypatch.setenv("JIDO_PYTHON", str(environment_sharing(tmp_path / "bare", "numpy*")))
+
+
+def environment_sharing(folder, pattern):
+    """The interpreter of a new environment, with those of this one's packages that match."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    for package in Path(sysconfig.get_path("purelib")).glob(pattern):
+        (packages / package.name).symlink_to(package)
+    return python_in(folder)
 
 
 def write_safetensors(path, shapes, dtype="BF16", width_bytes=2):
@@ -162,6 +174,20 @@ def test_transformers_sizes_a_family_without_a_formula_and_runs_no_code_of_the_m
     assert (found.parameters, found.counted) == (4 * layer + 2 * 1024 * 256 + 256, "tensors")
     assert cache(found, "vllm", 1024) == 4 * 1024 * 256 * 2
     assert not (folder / "ran").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_transformers")
+def test_transformers_is_that_of_the_measured_interpreter_or_of_jido_setup(folder, monkeypatch):
+    pytest.importorskip("transformers", "5.27")
+    monkeypatch.setenv("JIDO_HOME", str(folder / "home"))
+    path = config(folder, SMALL | {"model_type": "arcee"})
+    with pytest.raises(UsageError, match=r"not installed with PyTorch in \S+/bare/bin/python"):
+        read_config(path)
+    managed = folder / "home" / "envs" / "pytorch"
+    environment_sharing(managed, "*")
+    (managed / MANIFEST).write_text('{"build": "cpu"}')
+    assert read_config(path).counted == "tensors"
 
 
 @pytest.mark.slow

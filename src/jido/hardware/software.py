@@ -13,9 +13,9 @@ from typing import Any
 
 import jido
 from jido.backends import BACKENDS, Backend, plugins
-from jido.hardware.environments import manifest_of
+from jido.hardware.environments import Manifest, manifest_of, python_of
 from jido.hardware.host import Host, LiveHost, find_program
-from jido.hardware.interpreter import origin_of, python_version, version_of
+from jido.hardware.interpreter import measured_python, origin_of, python_version, version_of
 from jido.hardware.survey import NOT_INSTALLED
 from jido.schema.machine import Environment, Software
 
@@ -53,9 +53,19 @@ def prefers_own(backend: Backend, managed_build: str) -> bool:
     return own["available"] and origin_of(backend.module) is not None and as_good
 
 
+def _managed(backend: Backend) -> Manifest | None:
+    """The environment from `jido setup`, if that is where the backend runs."""
+    made = manifest_of(backend.name)
+    return made if made and not prefers_own(backend, made.build) else None
+
+
+def interpreter_of(backend: str) -> str:
+    """The Python in which a backend runs, for callers that have no scan."""
+    return str(python_of(backend)) if _managed(BACKENDS[backend]) else measured_python()
+
+
 def _installed(backend: Backend) -> dict[str, Any]:
-    managed = manifest_of(backend.name)
-    if managed and not prefers_own(backend, managed.build):
+    if managed := _managed(backend):
         return {"available": True, "managed": True, **managed.model_dump()}
     return _beside_jido(backend)
 

@@ -1,14 +1,13 @@
-"""A config.json's sizes, as transformers builds it in a child process."""
+"""A config.json's sizes, as transformers builds it in the Python that has PyTorch."""
 
 import json
 import os
 import subprocess
-import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import jido
+from jido.hardware.software import interpreter_of
 from jido.model_sizes.formula import HEADS, INNER, head_sizes
 from jido.model_sizes.keys import Keys, UnknownStructure
 from jido.model_sizes.layer_plan import CHOSEN, LayerCache, cache_fields
@@ -19,17 +18,9 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBL
 
 
 def build(config: dict[str, Any]) -> dict[str, Any]:
-    package = find_spec("transformers")
-    if not (package and package.origin and find_spec("torch")):
-        raise UnknownStructure("transformers is not installed (pip install 'jido[transformers]')")
-    # Its lists of families answer at once, where importing it takes seconds.
-    lists = (Path(package.origin).parent / "models" / "auto").glob("*.py")
-    name = json.dumps(config.get("model_type") or "")
-    if name == '""' or not any(name in file.read_text("utf-8") for file in lists):
-        raise UnknownStructure("the installed transformers does not know it")
     try:
         ran = subprocess.run(
-            [sys.executable, _SCRIPT],
+            [interpreter_of("pytorch"), _SCRIPT],
             input=json.dumps(config),
             capture_output=True,
             text=True,
@@ -44,6 +35,8 @@ def build(config: dict[str, Any]) -> dict[str, Any]:
         cause = (ran.stderr.strip() or "it crashed").splitlines()[-1].strip()[:120]
         raise UnknownStructure(f"transformers cannot run it without weights ({cause})")
     built: dict[str, Any] = json.loads(ran.stdout)
+    if "refusal" in built:
+        raise UnknownStructure(built["refusal"])
     return built
 
 

@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -89,7 +90,21 @@ def _layer(layer: Any) -> dict[str, Any]:
     }
 
 
+def _refusal(config: dict[str, Any]) -> str | None:
+    package = find_spec("transformers")
+    if not (package and package.origin and find_spec("torch")):
+        return f"transformers is not installed with PyTorch in {sys.executable}"
+    # Its lists of families answer at once, where importing it takes seconds.
+    lists = (Path(package.origin).parent / "models" / "auto").glob("*.py")
+    family = json.dumps(config.get("model_type") or "")
+    if family == '""' or not any(family in file.read_text("utf-8") for file in lists):
+        return "the installed transformers does not know it"
+    return None
+
+
 def describe(config: dict[str, Any]) -> dict[str, Any]:
+    if refusal := _refusal(config):
+        return {"refusal": refusal}
     model = _build(config)
     settings = model.config.to_dict()
     for name in _ALIASES:

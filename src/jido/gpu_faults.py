@@ -58,12 +58,14 @@ def ecc_off(enabled: bool | None) -> str | None:
     return "has ECC off, so memory errors go unseen." if enabled is False else None
 
 
-def remap_failed(failed: bool | None) -> str | None:
-    return "could not replace a bad memory row. Return it." if failed else None
+def remap_failed(reading: GpuReading) -> str | None:
+    return "could not replace a bad memory row. Return it." if reading.remap_failed else None
 
 
-def remap_pending(pending: bool | None) -> str | None:
-    return "has a memory repair that waits for a reset of this GPU." if pending else None
+def remap_pending(reading: GpuReading) -> str | None:
+    if not reading.remap_pending or reading.remap_failed:
+        return None
+    return "has a memory repair that waits for a reset of this GPU."
 
 
 def beyond_repair(reading: GpuReading) -> str | None:

@@ -16,8 +16,8 @@ from jido.hardware.findings import device_findings
 from jido.qualify.bench import blank_case
 from jido.qualify.job import parse_expectation
 from jido.report.scorecard import floored
-from jido.schema.device import Device
-from jido.schema.qualification import Checkup, GpuState, Qualification
+from jido.schema.device import Device, GpuState
+from jido.schema.qualification import Checkup, Qualification
 from jido.schema.result import Metric
 from tests.support.made_up import result
 from tests.support.ornn_reports import ornn_report

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jido
 from jido.analysis.health.other_logs import judge_any
+from jido.hardware.checkup import take_checkup
 from jido.hardware.formats.values import Malformed
 from jido.hardware.inspect import inspect_text
 from jido.report.inspection import render
@@ -360,3 +361,16 @@ def test_a_live_scan_reads_the_kernel_log_and_does_not_record_it(node, folder, c
     node.program("dmesg", "exit 1")
     assert "the kernel log" in jido.scan().environment.not_checked
     assert re.search(r"not checked .*the kernel log", " ".join(cli("info").stdout.split()))
+
+
+def test_a_checkup_has_the_scans_reading_and_its_own_counters(node):
+    gpus = jido.scan().machine.devices
+    for what, value in (("old_ecc", 7), ("ecc", 2), ("remap_pending", 1), ("reasons", 0x40)):
+        node.note(what, 1, value)
+    healthy, sick = take_checkup(gpus).gpus.values()
+    assert (healthy.answers, healthy.remap_pending, healthy.remapped_rows) == (True, False, 0)
+    assert (sick.ecc["uncorrected_volatile"], sick.ecc["uncorrected_aggregate"]) == (2, 9)
+    assert (sick.remapped_rows, sick.remap_pending, sick.paths) == (7, True, {"cuda:0": "NV"})
+    assert sick.clock_reasons == ["hw_thermal_slowdown"]
+    node.note("lost", 1)
+    assert [state.answers for state in take_checkup(gpus).gpus.values()] == [True, False]

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 from jido.hardware.formats import kernel_log
 from jido.hardware.host import Host, LiveHost
 from jido.hardware.node_health import read_kernel_log, shared_memory_bytes
+from jido.hardware.nvml import read_state
 from jido.hardware.scan import scan_host
-from jido.schema.device import Device
-from jido.schema.qualification import Checkup, GpuState, Xid
+from jido.schema.device import Device, GpuReading, GpuState
+from jido.schema.qualification import Checkup, Xid
 
 # A node of eight GPUs that has just been under load can take several seconds to answer.
 _PATIENCE_S = 20.0
@@ -38,6 +38,7 @@ def _state(host: Host, was: Device, listed: Sequence[Device], names: Mapping[str
     if now is None or now.state != was.state or now.state == "no_driver":
         return GpuState(answers=False)
     state = GpuState(
+        **dict(now.reading or GpuReading()),
         answers=True,
         ecc_enabled=now.ecc_enabled,
         nvlink_active_links=now.nvlink_active_links,
@@ -47,13 +48,8 @@ def _state(host: Host, was: Device, listed: Sequence[Device], names: Mapping[str
     if now.ecc_uncorrected_errors is not None:
         state.ecc["uncorrected_volatile"] = now.ecc_uncorrected_errors
     if now.vendor == "nvidia" and now.uuid:
-        peers = [uuid for uuid in names if uuid != now.uuid]
-        with suppress(ValueError):
-            probed = GpuState.model_validate_json(
-                host.run(["nvml_checkup.py", now.uuid, *peers]).stdout
-            )
-            probed.paths = {names[uuid]: path for uuid, path in (probed.paths or {}).items()}
-            state = state.model_copy(update={k: v for k, v in probed if v not in (None, {})})
+        probed = read_state(host, now.uuid, names)
+        state = state.model_copy(update={k: v for k, v in probed if v not in (None, {}, [])})
     return state
 
 

@@ -99,8 +99,8 @@ def _rules(gpu: Device, twins: Sequence[Device]) -> Iterator[_Rule]:
         "memory repairs",
         now.remap_pending is not None or now.remap_failed is not None,
         {
-            "remap_failed": gpu_faults.remap_failed(now.remap_failed),
-            "remap_pending": gpu_faults.remap_pending(now.remap_pending and not now.remap_failed),
+            "remap_failed": gpu_faults.remap_failed(now),
+            "remap_pending": gpu_faults.remap_pending(now),
             "beyond_repair": gpu_faults.beyond_repair(now),
         },
     )

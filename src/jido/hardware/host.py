@@ -99,7 +99,7 @@ class LiveHost(FolderHost):
         name, *arguments = command
         timeout_s = max(_timeout_s(), self._least_timeout_s)
         if name.endswith(".py"):
-            return run_tool([sys.executable, str(_PROBES / name), *arguments], timeout_s)
+            return run_tool(probe_command(name, *arguments), timeout_s)
         program = find_program(name)
         return run_tool([program, *arguments], timeout_s) if program else ToolRun("missing")
 
@@ -108,6 +108,11 @@ class LiveHost(FolderHost):
             return ask()
         except (OSError, AttributeError, NotImplementedError):
             return None
+
+
+def probe_command(name: str, *arguments: str) -> list[str]:
+    """In jido's own Python, whichever is measured: NVML's binding is a dependency of jido's."""
+    return [sys.executable, str(_PROBES / name), *arguments]
 
 
 def find_program(name: str) -> str | None:

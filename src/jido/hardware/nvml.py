@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from jido.hardware.formats.nvidia_query import note_sharing, pci_id
 from jido.hardware.host import Host
 from jido.hardware.peaks import architecture_of
 from jido.hardware.survey import Survey
-from jido.schema.device import Device, GpuReading, MigSlice
+from jido.schema.device import Device, GpuReading, GpuState, MigSlice
 
 Answers = dict[int | None, dict[str, Any]]
 
@@ -77,6 +78,26 @@ def _reading(gpu: dict[str, Any]) -> GpuReading:
         needs_reset=gpu.get("needs_reset"),
         pcie_replays=gpu.get("replays"),
         tenants=gpu.get("tenants"),
+    )
+
+
+def read_state(host: Host, uuid: str, names: Mapping[str, str]) -> GpuState:
+    """`names` has the id of each GPU in the checkup, by UUID."""
+    peers = [peer for peer in names if peer != uuid]
+    try:
+        gpu = json.loads(host.run(["nvml_probe.py", "--checkup", uuid, *peers]).stdout)
+    except ValueError:
+        return GpuState()
+    rows = gpu.get("remapped_rows")
+    return GpuState(
+        **dict(_reading(gpu)),
+        answers=gpu["answers"],
+        ecc={name: n for name, n in gpu.get("ecc_counts", {}).items() if n is not None},
+        remapped_rows=sum(rows[:2]) if rows else gpu.get("retired_pages"),
+        nvlink_active_links=gpu.get("nvlinks"),
+        nvlink_errors=gpu.get("recoveries"),
+        pcie_width=gpu.get("width") or None,
+        paths={names[peer]: path for peer, path in gpu.get("paths", {}).items()},
     )
 
 

@@ -2,17 +2,15 @@
 
 import json
 import subprocess
-import sys
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from statistics import median
 
-_MONITOR = Path(__file__).parent / "probes" / "nvml_monitor.py"
+from jido.hardware.host import probe_command
 
 # NVML's reasons for a low clock that mean trouble. Its power cap is how a busy GPU normally runs.
 THERMAL_SLOWDOWN = 0x20 | 0x40
@@ -52,7 +50,7 @@ class Monitor(AbstractContextManager["Monitor"]):
         self._process: subprocess.Popen[bytes] | None = None
         if uuid:
             self._process = subprocess.Popen(
-                [sys.executable, str(_MONITOR), uuid, str(every_s)],
+                probe_command("nvml_probe.py", "--watch", uuid, str(every_s)),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

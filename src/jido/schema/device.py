@@ -35,6 +35,23 @@ class GpuReading(Record):
     """The readings for which the driver gave an error."""
 
 
+class GpuState(GpuReading):
+    """A checkup's reading, with the counters and links that are compared across a run."""
+
+    answers: bool | None = None
+    ecc_enabled: bool | None = None
+    ecc: dict[str, int] = {}
+    """Counters that could be read: corrected and uncorrected, each volatile and aggregate."""
+    remapped_rows: int | None = None
+    """Or retired pages, before Ampere."""
+    nvlink_active_links: int | None = None
+    nvlink_errors: int | None = None
+    """Checkups store the count of `nvlink_recoveries` under this name."""
+    pcie_width: int | None = None
+    paths: dict[str, str] | None = None
+    """How each other GPU is reached, in the terms of `nvidia-smi topo`."""
+
+
 class Device(Record):
     id: str = ""
     """`cuda:N` is CUDA's own ordinal. Other ids only number the devices of this scan."""

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from jido.schema.device import GpuState
 from jido.schema.record import Record
 
 RUNBOOK_VERSION = 1
@@ -81,24 +82,6 @@ class Xid(Record):
     kind: str
     fatal: bool
     advice: str
-
-
-class GpuState(Record):
-    answers: bool | None = None
-    ecc_enabled: bool | None = None
-    ecc: dict[str, int] = {}
-    """Counters that could be read: corrected and uncorrected, each volatile and aggregate."""
-    remapped_rows: int | None = None
-    """Or retired pages, before Ampere."""
-    remap_pending: bool | None = None
-    remap_failed: bool | None = None
-    nvlink_active_links: int | None = None
-    nvlink_errors: int | None = None
-    pcie_width: int | None = None
-    pcie_replays: int | None = None
-    tenants: int | None = None
-    paths: dict[str, str] | None = None
-    """How each other GPU is reached, in the terms of `nvidia-smi topo`."""
 
 
 class Checkup(Record):

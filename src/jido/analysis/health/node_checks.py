@@ -8,16 +8,8 @@ from dataclasses import dataclass
 from jido import gpu_faults, tables
 from jido.analysis.expected import copies_by_pcie, model_facts
 from jido.analysis.grouping import grouped
-from jido.schema.device import Device, GpuReading
-from jido.schema.qualification import (
-    Checkup,
-    Conditions,
-    Finding,
-    GpuState,
-    Outcome,
-    Qualification,
-    Step,
-)
+from jido.schema.device import Device, GpuReading, GpuState
+from jido.schema.qualification import Checkup, Conditions, Finding, Outcome, Qualification, Step
 from jido.schema.result import Result
 
 _REPEATS = 3
@@ -121,9 +113,9 @@ def ecc(node: Node) -> Iterator[Finding]:
 
 
 def _repairs(gpu: Device, state: GpuState) -> Iterator[Finding]:
-    if fault := gpu_faults.remap_failed(state.remap_failed):
+    if fault := gpu_faults.remap_failed(state):
         yield _found("remap_failed", "fail", gpu, f"It {fault}")
-    elif fault := gpu_faults.remap_pending(state.remap_pending):
+    if fault := gpu_faults.remap_pending(state):
         yield _found("remap_pending", "warn", gpu, f"It {fault}")
 
 

@@ -12,7 +12,7 @@ from jido.fleet.assess import assess
 from jido.fleet.between import pairings
 from jido.fleet.folder import load_roster
 from jido.fleet.hosts import read_hosts
-from jido.fleet.links import judge_between
+from jido.fleet.outliers import judge_between
 from jido.qualify.bench import blank_case
 from jido.report import terminal
 from jido.report.documents.fleet import document

@@ -7,7 +7,7 @@ import pytest
 
 import jido
 from jido.hardware import peaks
-from jido.hardware.formats import lspci, values
+from jido.hardware.formats import pci, values
 from jido.hardware.inspect import inspect_file
 from jido.schema.device import Device
 from tests.support.machines import mirror
@@ -196,7 +196,7 @@ def test_lspci_ids_as_a_sysfs_tree(path, folder):
     text = path.read_text()
     bus = [
         (f.address, f"{f.vendor_id}:{f.device_id}", f.class_code, f.driver)
-        for f in lspci.functions(text)
+        for f in pci.lspci_functions(text)
     ]
     # Two captures name the vendor and print no number for it.
     for slot, vendor, device in re.findall(

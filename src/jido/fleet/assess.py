@@ -13,7 +13,6 @@ from jido.errors import JidoError
 from jido.fleet import outliers
 from jido.fleet.digest import Digest, MetricKey, digest, node_name
 from jido.fleet.folder import load_roster
-from jido.fleet.links import judge_between
 from jido.fleet.outliers import SlowDevice
 from jido.report.units import three_digits
 from jido.schema import ornn, store
@@ -64,7 +63,7 @@ def assess(folder: Path) -> FleetReport:
 
 def _between(names: list[str], file: Path) -> Between:
     try:
-        return judge_between(names, open_result(file).results)
+        return outliers.judge_between(names, open_result(file).results)
     except JidoError as error:
         return Between(nodes=names, faults=[f"The links were not judged: {error}"])
 

@@ -1,25 +1,31 @@
-"""Find the devices that fall short of their fleet, by a baseline that they cannot move."""
+"""Find the devices and links that fall short of their fleet, by a baseline they cannot move."""
 
 import math
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
+from statistics import NormalDist, median, median_high
 
 import numpy as np
 
+from jido.analysis.rates import headline
 from jido.dtypes import Array
 from jido.fleet.digest import Digest, MetricKey
+from jido.schema.fleet import Between, Gap, Outlier
+from jido.schema.result import Case
 
 FEW_NODES = 4
 
 _FALSE_ALARMS = 0.01
 """The chance of any, in a fleet with normal noise."""
-MAD_TO_SIGMA = 1.4826
+_MAD_TO_SIGMA = 1.4826
 # The least gaps that matter; and those that count where there are too few nodes to show a spread.
 _SECTION_GAPS, _METRIC_GAPS = (0.05, 0.12), (0.10, 0.25)
 _LEAST_POOLED = 3
+_SLOW_LINK = 0.2
+_LINK_CAUSE = "its network link"
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ def _centre(logs: Array) -> Array:
 
 def _short(gaps: Array, nodes: Array, tests: int, least: tuple[float, float]) -> Array:
     """Which of these gaps, in logarithms, lie beyond their column's own scatter."""
-    spread = MAD_TO_SIGMA * np.nanmedian(np.abs(gaps), axis=0)
+    spread = _MAD_TO_SIGMA * np.nanmedian(np.abs(gaps), axis=0)
     sigmas = NormalDist().inv_cdf(1 - _FALSE_ALARMS / max(tests, 1))
     # A spread from few values is itself uncertain.
     scatter = sigmas * spread * (1 + 6 / np.maximum(np.isfinite(gaps).sum(axis=0), 1))
@@ -114,3 +120,41 @@ def _among(
         figures = rows[row][metric], baselines[metric]
         found.append(SlowDevice(*units[int(row)], metric.section, gap, metric, *figures))
     return baselines, found
+
+
+def judge_between(names: Sequence[str], cases: Sequence[Case]) -> Between:
+    """A node with a slow link is slow with every partner. Its partners are fast with others."""
+    found, tried = Between(nodes=list(names)), defaultdict(list)
+    by_place = {str(place): name for place, name in enumerate(names)}
+    for case in cases:
+        figure, benchmark = headline(case), str(case.params.get("benchmark"))
+        ends = [
+            name for end in ("first", "second") if (name := by_place.get(str(case.params.get(end))))
+        ]
+        for name in ends:
+            tried[name].append(figure[0] if figure else 0.0)
+        if figure and not ends:
+            found.busbw_gbs[benchmark] = max(figure[0], found.busbw_gbs.get(benchmark, 0))
+        if case.status != "ok":
+            reason = re.sub(r"^node (\d+)", lambda m: by_place.get(m[1], m[0]), case.reason or "")
+            found.faults.append(f"{' with '.join(ends) or benchmark}: {reason}")
+    found.best_pair_gbs = {name: max(own) for name, own in tried.items() if any(own)}
+    if len(tried) < 3 or not found.best_pair_gbs:
+        return found
+    usual = median_high(found.best_pair_gbs.values())
+    spread = _MAD_TO_SIGMA * median(abs(each - usual) for each in found.best_pair_gbs.values())
+    for name, own in tried.items():
+        if not any(own):
+            found.outliers.append(
+                Outlier(node=name, faults=["It failed with every partner."], cause=_LINK_CAUSE)
+            )
+        elif len(own) > 1 and usual - max(own) > max(_SLOW_LINK * usual, 4 * spread):
+            gap = Gap(
+                metric="all-reduce with any partner",
+                gap_pct=round(100 - 100 * max(own) / usual, 1),
+                value=max(own),
+                baseline=usual,
+                unit="GB/s",
+            )
+            found.outliers.append(Outlier(node=name, gaps=[gap], cause=_LINK_CAUSE))
+    return found

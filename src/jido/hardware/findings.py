@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from jido.hardware import gpu_checks
+from jido.hardware import node_health
 from jido.schema.device import Device
 from jido.schema.machine import Cpu, Environment, Machine
 from jido.schema.record import Notice
@@ -54,7 +54,7 @@ def device_findings(devices: Sequence[Device]) -> Iterator[Notice]:
         else:
             message = f"{what} has a driver, but no vendor tool lists it. {_RUNTIMES[vendor]}."
             yield Notice(code="no_runtime", message=message)
-    yield from gpu_checks.faults(devices)
+    yield from node_health.faults(devices)
 
 
 def _builds(devices: Sequence[Device], environment: Environment) -> Iterator[Notice]:

@@ -2,14 +2,15 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jido.errors import JidoError
-from jido.hardware import gpu_checks
+from jido.hardware import node_health
 from jido.hardware.devices import number
 from jido.hardware.findings import device_findings
-from jido.hardware.formats import errors, kernel_log, pasted
+from jido.hardware.formats import errors, kernel_log
 from jido.hardware.formats.readers import BENCHMARKS, INVENTORIES, OutputReader
 from jido.hardware.formats.values import Malformed
 from jido.hardware.host import MAX_OUTPUT_BYTES
@@ -38,8 +39,42 @@ _KNOWN = (
     "system_profiler, nvbandwidth, nccl-tests, mamf-finder, gpu-burn, dcgmi diag, "
     "p2pBandwidthLatencyTest, llama-bench, dmesg"
 )
+_STREAM = r"\[[\w@,.:-]{1,80}\](?:\[[\w.:-]{1,80}\])?<std(?:out|err)>:"
+# What Docker and CI, Open MPI, torchrun, srun, MPICH and a quoted reply put before each line.
+_LINE_PREFIX = re.compile(
+    r" *(?:\d{4}-\d\d-\d\dT[\d:.]{8,18}Z(?: |$))?"
+    rf"(?:{_STREAM}|\[(?:rank|default)\d{{1,6}}\]:|(?:(\d{{1,6}}:|\[\d{{1,6}}\])|>)(?= |$))?"
+)
+_HOST_PREFIX = re.compile(r"^[a-z][a-z0-9.-]{0,62}:(?= |$)", re.MULTILINE)
 
 _Part = tuple[OutputReader, Inspection]
+
+
+def _plain(text: str) -> str:
+    # Colour and cursor codes, and the no-break spaces of text copied from a web page.
+    text = re.sub(r"\x1b\[[0-9;]*[mK]", "", text).replace("\N{NO-BREAK SPACE}", " ")
+    text = "\n".join(line.rstrip() for line in text.splitlines() if line.strip())
+    return re.sub(r"[ \t]{200,}", " ", text)
+
+
+def _without_tags(line: str) -> str:
+    """A launcher tags each write, and nccl-tests writes one row in three parts."""
+    prefix = _LINE_PREFIX.match(line)
+    if not (prefix and prefix[0].strip()):
+        return line
+    rest = re.sub(_STREAM, " ", line[prefix.end() :])
+    if prefix[1] and rest.lstrip()[:1].isdecimal():
+        return rest.replace(f"{prefix[1]} ", " ")
+    return rest
+
+
+def _without_prefixes(text: str) -> str:
+    text = "\n".join(map(_without_tags, text.splitlines()))
+    # pdsh names the host. Only by starting most lines does that differ from a tool's own label.
+    for host, count in Counter(_HOST_PREFIX.findall(text)).most_common(1):
+        if count > max(text.count("\n") / 2, 2):
+            return re.sub(f"(?m)^{re.escape(host)}", "", text)
+    return text
 
 
 def _parts(text: str, bare: str) -> list[_Part]:
@@ -68,7 +103,7 @@ def _add_device_checks(found: Inspection) -> None:
     if found.tool in (*_SMI_TOOLS, "lspci", "rocminfo"):
         found.findings += (f for f in device_findings(found.devices) if f.code != "no_runtime")
     if found.tool in _SMI_TOOLS:
-        found.checked, found.not_checked = gpu_checks.coverage(found.devices)
+        found.checked, found.not_checked = node_health.coverage(found.devices)
 
 
 def _add_other(found: Inspection, reader: OutputReader, other: Inspection) -> None:
@@ -103,8 +138,8 @@ def _unread(text: str, readers: Sequence[OutputReader]) -> Iterator[Notice]:
 
 def inspect_text(text: str) -> Inspection:
     """Raises `Malformed` with the cause."""
-    text = pasted.plain(text)
-    bare = pasted.without_prefixes(text)
+    text = _plain(text)
+    bare = _without_prefixes(text)
     parts = _parts(text, bare)
     complaints = errors.read(text)
     if not parts:

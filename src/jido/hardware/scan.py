@@ -16,7 +16,6 @@ from jido.hardware.formats import macos, sycl
 from jido.hardware.host import Host, LiveHost
 from jido.hardware.node_health import add_health
 from jido.hardware.nvidia import survey_nvidia
-from jido.hardware.pci import read_bus
 from jido.hardware.recording import RecordingHost, Replay
 from jido.hardware.software import read_environment
 from jido.hardware.survey import Survey
@@ -67,7 +66,7 @@ def scan_host(host: Host) -> Scan:
     with ThreadPoolExecutor(len(vendors) + 1) as pool:
         surveying = [pool.submit(survey, host) for survey in vendors]
         reading = pool.submit(read_environment, host)
-        bus = read_bus(host)
+        bus = devices.read_bus(host)
         machine = Machine(
             fingerprint="",
             host_id=host.fact("host_id", identity.host_id),

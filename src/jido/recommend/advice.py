@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from jido.analysis.comparison.ranking import Row
 from jido.hardware.scan import scan
-from jido.recommend import estimates, evidence, frameworks, kernels, launch, measured_models, picks
+from jido.recommend import estimates, evidence, kernels, launch, measured_models, picks, settings
 from jido.recommend.model import plan_model
 from jido.recommend.question import Question
-from jido.recommend.suite import suite
 from jido.recommend.target import Hardware, choose_target, is_minor
 from jido.schema.machine import Scan
 from jido.schema.recommendation import EngineSettings, KernelPick, Pick, Recommendation
@@ -74,14 +73,14 @@ def advise(question: Question, target: Hardware, results: Sequence[Result]) -> R
         return "fp32" if engine in picks.wrong_in(rows, name) else name
 
     bare_vllm = launch.bare_vllm(target) if target.runs_vllm else None
-    settings = EngineSettings(
-        variables=frameworks.variables(target, count),
-        pytorch=frameworks.pytorch(target, safe("pytorch"), count, backend.value),
-        onnxruntime=frameworks.onnxruntime(target, safe("onnxruntime"), count),
-        openvino=frameworks.openvino(target, safe("openvino"), count),
+    engines = EngineSettings(
+        variables=settings.variables(target, count),
+        pytorch=settings.pytorch(target, safe("pytorch"), count, backend.value),
+        onnxruntime=settings.onnxruntime(target, safe("onnxruntime"), count),
+        openvino=settings.openvino(target, safe("openvino"), count),
         llama_cpp=plan.llama_cpp if plan else launch.bare_llama_cpp(target, cores),
         vllm=plan.vllm if plan else bare_vllm,
-        suite=suite(target, name, count, plan.advice.geometry if plan else None),
+        suite=settings.suite(target, name, count, plan.advice.geometry if plan else None),
     )
     asked = list(_asked(question, rows, timed, name, backend))
     return Recommendation(
@@ -96,7 +95,7 @@ def advise(question: Question, target: Hardware, results: Sequence[Result]) -> R
         kernels=asked or list(kernels.overview(timed)),
         measured_models=list(measured_models.picks(rows)),
         model=plan.advice if plan else None,
-        settings=settings,
+        settings=engines,
         notices=[
             *evidence.caveats(rows, target.scan),
             *(plan.notices if plan else ()),

@@ -19,6 +19,7 @@ _MAX_LINE, _MAX_ROWS = 5000, 600
 _PARTS: tuple[Part, ...] = ("first", "second", "total")
 _JSON = re.compile(r'\{\s{0,500}"nvbandwidth"\s{0,500}:')
 _TEXT = re.compile(r"nvbandwidth Version: |GPU\(column\)|/nvbandwidth\.cpp:\d")
+_NAMING_SUM = re.compile(r"SUM (\w+?)(?:_(?:read|write)[12]|_total)? +\S+")
 _DEVICE = re.compile(
     r"(?:(?:Device )?(\d{1,4})|Process +(\d{1,4}) \(\S*\): device \d+): "
     r"(.{1,100}?)(?: \(([0-9a-fA-F:]{7,14})\)(?:: .*)?)?"
@@ -254,7 +255,25 @@ def _failures(log: _Log, corrupted: bool, as_json: bool) -> Iterator[Notice]:
         yield Notice(code="cut_short", message=message)
 
 
+def _with_test_names(text: str) -> str:
+    """An excerpt may lack "Running ...". The sum under a matrix names it too."""
+    lines = text.splitlines()
+    announced, title, current = False, None, None
+    for position, line in enumerate(map(str.strip, lines)):
+        if re.fullmatch(r"Running \w+\.", line):
+            announced = True
+        elif "(column)" in line:
+            title = None if announced else position
+            announced = False
+        elif total := _NAMING_SUM.fullmatch(line[:200]):
+            if title is not None and total[1] != current:
+                lines[title] = f"Running {total[1]}.\n{lines[title]}"
+            title, current = None, total[1]
+    return "\n".join(lines)
+
+
 def read(text: str) -> Inspection | None:
+    text = _with_test_names(text)
     as_json = bool(_JSON.search(text))
     if not (as_json or _TEXT.search(text)):
         return None

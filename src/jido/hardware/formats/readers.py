@@ -11,7 +11,6 @@ from jido.hardware.formats import (
     kernel_log,
     llama_bench,
     lscpu,
-    lspci,
     macos,
     mamf,
     nccl_tests,
@@ -20,7 +19,7 @@ from jido.hardware.formats import (
     nvidia_query,
     nvidia_table,
     p2p_test,
-    pasted,
+    pci,
     sycl,
 )
 from jido.schema.inspection import Inspection
@@ -40,7 +39,7 @@ _LABELLED = r"^[\w ()/.,#-]{1,60}:|^[A-Z][\w ()/.-]{1,50}$"
 # Tried first: a job's log often shows nvidia-smi's output before the benchmark's.
 BENCHMARKS = (
     OutputReader(
-        lambda text: nvbandwidth.read(pasted.with_test_names(text)),
+        nvbandwidth.read,
         rf"{_JSON}|^(Running|Waiv|SUM|COEFF|NOTE|Device|Process|CUDA|Built|Driver|The reported|\d)"
         r"|nvbandwidth|\(column\)|N/A",
     ),
@@ -77,5 +76,5 @@ INVENTORIES = (
     OutputReader(lscpu.read, _LABELLED),
     OutputReader(kernel_log.read, r"^(<\d+>)?\[|kernel|NVRM|amdgpu|nvidia|^\d{4}-\d\d-\d\dT"),
     OutputReader(nvidia_query.read_csv, r"[,;\t]"),
-    OutputReader(lspci.read, r"^[0-9a-f:]{5,14}\.\d|" + _LABELLED, beside_others=False),
+    OutputReader(pci.read_lspci, r"^[0-9a-f:]{5,14}\.\d|" + _LABELLED, beside_others=False),
 )

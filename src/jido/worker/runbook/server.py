@@ -7,7 +7,7 @@ from jido.backends.adapter import Target
 from jido.ops import OPERATIONS, Problem
 from jido.wire import Message
 from jido.worker.kernels import KernelServer
-from jido.worker.runbook import copies, memory_test
+from jido.worker.runbook import copies, patterns
 from jido.worker.runbook.collectives import Rank
 from jido.worker.runbook.kernels import Kernel
 from jido.worker.runbook.sampling import Measured
@@ -49,7 +49,7 @@ class RunbookServer(KernelServer):
 
     def test_memory(self, request: Message) -> Message:
         self._give_back()
-        return self._reply(memory_test.run(self.adapter.device, **request.fields))
+        return self._reply(patterns.memory_test(self.adapter.device, **request.fields))
 
     def transfer(self, request: Message) -> Message:
         return self._reply(copies.transfer(**request.fields))

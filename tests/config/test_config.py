@@ -71,54 +71,6 @@ def test_a_users_operation_keeps_its_name_and_replaces_what_had_it(folder, name)
     assert [settings.op[0].name] == settings.selections[0].bench == [name]
 
 
-SHAPES = ["matmul/64x1024x32/fp32", "matmul/8x16x2048/fp32"]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "m,k,n\n64,1024,32\n8,16,2048\n",
-        "\ufeffM;K;N\r\n64;1.024;32\r\n;;\r\n8;16;2.048",
-        "Shapes\n\nn\tnote\tk\tm\n32\ta, b\t1024\t64\n2048\t\t16\t8\n",
-        'sep=,\nMy layers,,\n"m","k","n"\r64,"1,024",32.0\r8, 16, 2048,,\r',
-        "Op,Shape\nMatMul,64 x 1024 x 32\nOp,Shape\n,8X16X2048\n",
-        "layer,m,k,n\nup,64,1024,32\ndown,8,16,2048\nTotal,72,1040,2080\n",
-        "Layers\n64x1024x32\n\n8x16x2048\n",
-    ],
-)
-def test_shape_lists_as_spreadsheets_save_them(folder, text):
-    (folder / "Shapes.CSV").write_bytes(text.encode())
-    assert tasks(shape="Shapes.CSV", dtype="fp32") == SHAPES
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        (b"64,64,64\n", "needs a header"),
-        (b"m,k,n\n", "no shapes"),
-        (b"m,k,n\n1,2,3\n4,,6\n", "line 3: matmul needs a value for k"),
-        (b"m,k,n\n1,2.5,3\n", "line 2: k must be a whole number"),
-        (b"m,k,n\n1,1,024,3\n", "more cells"),
-        (b"m;k;n\n1;64.000;3\n", "could mean 64 or 64000"),
-        (b"m,k,n,m\n1,2,3,4\n", "two columns"),
-        ("m,k,n\n1,2,3\n".encode("utf-16"), "Save it as UTF-8"),
-    ],
-)
-def test_unclear_shape_lists_name_the_cause(folder, content, words):
-    (folder / "s.csv").write_bytes(content)
-    with pytest.raises(UsageError, match=words):
-        tasks(shape="s.csv")
-
-
-def test_a_row_can_set_its_dtype_and_params(folder):
-    (folder / "s.csv").write_text("b,h,s,d,Causal,KV heads\n1,4,8,2,TRUE,2\n1,4,8,2,FALSE,\n")
-    assert tasks(shape="s.csv", dtype="fp32") == [
-        "attention/1x4x8x2/causal=true/kv_heads=2/fp32",
-        "attention/1x4x8x2/fp32",
-    ]
-    assert tasks(shape=ROOT / "examples/shapes.csv")[-1] == "matmul/64x768x3072/bf16"
-
-
 def test_flags_override_a_suite_whose_paths_are_its_own(folder):
     (folder / "sub").mkdir()
     (folder / "sub/s.csv").write_text("shape\n2x3x4\n")

@@ -205,7 +205,7 @@ def test_vllm_gets_the_number_of_its_gpu_before_it_is_imported(given, wanted, li
     )
     script = (
         "from types import SimpleNamespace as Order\n"
-        "from jido.worker.models.vllm import Engine\n"
+        "from jido.backends.vllm import Engine\n"
         "Engine(Order(target=Order(device='cuda')))\n"
     )
     variables = {

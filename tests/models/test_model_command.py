@@ -13,7 +13,7 @@ from jido.config import hub
 from jido.errors import UsageError
 from jido.models import feeds
 from jido.schema.model import ModelSettings
-from tests.support.model_files import write_onnx
+from tests.support.model_files import llama, write_onnx  # noqa: F401
 from tests.support.rigs import needs
 from tests.support.standin_gpu import on_gpu  # noqa: F401
 from tests.support.tiny_models import write_gguf
@@ -106,7 +106,7 @@ def test_a_quantisation_is_fetched_by_name_and_a_mistyped_path_is_not(cli, mock_
     assert hub.is_name("org/Model-3.1-8B:Q4_K_M")
 
 
-def test_a_folder_runs_on_pytorch_for_all_its_tokens(cli, llama):
+def test_a_folder_runs_on_pytorch_for_all_its_tokens(cli, llama):  # noqa: F811
     cli(
         "model",
         llama,
@@ -124,7 +124,7 @@ def test_a_folder_runs_on_pytorch_for_all_its_tokens(cli, llama):
     assert {case.reason for case in absent} == {"it needs a package: pip install vllm"}
 
 
-def test_a_models_own_code_is_not_run_unasked(cli, llama, folder):
+def test_a_models_own_code_is_not_run_unasked(cli, llama, folder):  # noqa: F811
     (own := folder / "own").mkdir()
     (own / "model.safetensors").write_bytes((llama / "model.safetensors").read_bytes())
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}

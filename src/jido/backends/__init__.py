@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,18 @@ class Backend:
     """The package that provides it, unless that is jido. Filled in when it is found."""
     fp16_sums: bool = False
     """On an accelerator, some of its fp16 kernels keep their sums in fp16, whatever is asked."""
+    engine: str | None = None
+    """The module whose `Engine` runs a model's forward pass, relative to this package."""
+    generator: str | None = None
+    """The module whose `Engine` generates text."""
+    profiles: tuple[str, ...] = ()
+    """The kinds of device on which its engines can time a model's operators."""
+    calibrates: Literal["always", "convolutions"] | None = None
+    """When the `Quantizer` beside its engine needs samples. None: it has no such class."""
+    narrows: bool = False
+    """It takes an fp32 file for every dtype, and its int8 form of one, on any of its devices."""
+    process_per_pass: bool = False
+    """Each pass of generation is a new process, which warms itself up and shows no tokens."""
 
 
 _ONNXRUNTIME_BUILDS = ("", "-gpu", "-openvino", "-rocm", "-migraphx", "-directml", "-qnn")
@@ -54,6 +66,9 @@ BUILT_IN = {
             devices=("cpu", "cuda", "rocm", "xpu", "metal"),
             fused=True,
             differentiates=True,
+            engine=".torch_forward",
+            generator=".torch_generation",
+            profiles=("cpu", "cuda", "rocm", "xpu", "metal"),
         ),
         Backend(
             "onnxruntime",
@@ -65,6 +80,9 @@ BUILT_IN = {
             helpers=("onnx",),
             reads_onnx=True,
             fp16_sums=True,
+            engine=".onnxruntime",
+            profiles=("cpu",),  # It records when it launched a node, not how long a GPU took.
+            calibrates="convolutions",
         ),
         Backend(
             "openvino",
@@ -76,6 +94,10 @@ BUILT_IN = {
             fused=True,
             reads_onnx=True,
             fp16_sums=True,
+            engine=".openvino",
+            profiles=("cpu", "xpu", "npu"),
+            calibrates="always",
+            narrows=True,
         ),
         Backend(
             "jax",
@@ -118,6 +140,7 @@ BUILT_IN = {
             helpers=("onnx",),
             reads_onnx=True,
             fp16_sums=True,
+            engine=".tensorrt",
         ),
         Backend(
             "llama.cpp",
@@ -127,9 +150,19 @@ BUILT_IN = {
             devices=("cpu", "cuda", "rocm", "metal"),
             programs=("llama-bench", "llama-cli", "llama-server"),
             fp16_sums=True,
+            generator=".llama_cpp",
+            process_per_pass=True,
         ),
-        Backend("vllm", ("vllm",), "vllm", devices=("cpu", "cuda", "rocm", "xpu")),
-        Backend("deepspeed", ("deepspeed",), "deepspeed", devices=("cpu", "cuda", "rocm", "xpu")),
+        Backend(
+            "vllm", ("vllm",), "vllm", devices=("cpu", "cuda", "rocm", "xpu"), generator=".vllm"
+        ),
+        Backend(
+            "deepspeed",
+            ("deepspeed",),
+            "deepspeed",
+            devices=("cpu", "cuda", "rocm", "xpu"),
+            generator=".deepspeed",
+        ),
     )
 }
 MODES = ("eager", "compiled", "xla")

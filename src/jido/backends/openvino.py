@@ -1,6 +1,15 @@
-"""OpenVINO, with the precision set explicitly and read back from the executed graph."""
+"""OpenVINO: its adapter, its engine for whole models, and NNCF as its quantiser.
 
-from collections.abc import Sequence
+The precision is set explicitly, and read back from the executed graph.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from itertools import takewhile
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,9 +26,11 @@ from jido.backends.adapter import (
     Unsupported,
     exported_file,
 )
+from jido.backends.engine import Batches, EngineOrder, ModelVariant, in_turns
 from jido.dtypes import WHOLE_TYPES, Array, pack, unpack
 from jido.ops import Problem, formulated
 from jido.ops.programs import Recipe, arranged
+from jido.timing.blocks import Timer
 
 _FLOATS = {"fp32": ov.Type.f32, "fp16": ov.Type.f16, "bf16": ov.Type.bf16}
 _TYPES = {**_FLOATS, **{name: ov.Type(np.dtype(name)) for name in WHOLE_TYPES}}
@@ -51,7 +62,7 @@ def _model(recipe: Recipe, problem: Problem, operands: Sequence[Array]) -> Any:
     return ov.Model([recipe.build(*nodes)], parameters)
 
 
-def executed(compiled: Any) -> tuple[str | None, str | None]:
+def _executed(compiled: Any) -> tuple[str | None, str | None]:
     """The precision and the primitive of the layers that multiply."""
     layers = [
         [
@@ -80,27 +91,55 @@ def _host_tensor(values: Array, dtype: str) -> Any:
     return _write(ov.Tensor(_TYPES[dtype], ov.Shape(values.shape)), values, dtype)
 
 
-def _host_launch(request: Any) -> Launch:
-    outputs, infer = request.output_tensors, request.infer
-    moving = any(port.partial_shape.is_dynamic for port in request.model_outputs)
-
-    def launch() -> Any:
-        infer(share_outputs=True)
-        return request.output_tensors if moving else outputs
-
-    return launch
+def _taken(model: Any, named: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the named arrays that a model has an input for."""
+    names = {name for port in model.inputs for name in port.names}
+    return {name: array for name, array in named.items() if name in names}
 
 
-def _device_launch(request: Any, outputs: Sequence[Any]) -> Launch:
-    for position, output in enumerate(outputs):
-        request.set_output_tensor(position, output)
+class _Request:
+    """One caller of a compiled model."""
 
-    def launch() -> Any:
-        request.start_async()  # infer() would copy the output to the host.
-        request.wait()
-        return outputs
+    def __init__(self, compiled: Any) -> None:
+        self._compiled, self.request = compiled, compiled.create_infer_request()
 
-    return launch
+    def bind(self, tensors: Mapping[str, Any]) -> None:
+        for name, tensor in _taken(self._compiled, tensors).items():
+            self.request.set_tensor(name, tensor)
+
+    def host_launch(self) -> Launch:
+        request = self.request
+        outputs, infer = request.output_tensors, request.infer
+        moving = any(port.partial_shape.is_dynamic for port in request.model_outputs)
+
+        def launch() -> Any:
+            infer(share_outputs=True)
+            return request.output_tensors if moving else outputs
+
+        return launch
+
+    def device_launch(self, outputs: Sequence[Any]) -> Launch:
+        request = self.request
+        for position, output in enumerate(outputs):
+            request.set_output_tensor(position, output)
+
+        def launch() -> Any:
+            request.start_async()  # infer() would copy the output to the host.
+            request.wait()
+            return outputs
+
+        return launch
+
+    def enter(self) -> None:
+        """A compiled model brings its own threads."""
+
+    def feed(self, feeds: Mapping[str, Array]) -> Launch:
+        self.bind({name: ov.Tensor(x) for name, x in _taken(self._compiled, feeds).items()})
+        return partial(self.request.infer, share_outputs=True)
+
+    def outputs(self) -> dict[str, Array]:
+        ports = self._compiled.outputs
+        return {n: np.array(self.request.get_tensor(p).data) for p in ports for n in p.names}
 
 
 class Adapter:
@@ -185,29 +224,31 @@ class Adapter:
             assert recipe
             model = _model(recipe, problem, operands)
         compiled = self.compile(model, self.config(problem.dtype, self.target.threads))
-        request = compiled.create_infer_request()
+        request = _Request(compiled)
         if self.accelerator:
             outputs = [
                 self._tensor(port.shape, _DTYPE_OF[port.element_type.get_type_name()])
                 for port in compiled.outputs
             ]
-            launch = _device_launch(request, outputs)
+            launch = request.device_launch(outputs)
         else:
-            launch = _host_launch(request)
+            launch = request.host_launch()
         names = [each.name for each in problem.operands if not each.constant]
-        used = {name for port in compiled.inputs for name in port.names}
 
         def bind(arrays: Sequence[Any]) -> Launch:
-            for name, array in zip(names, arrays, strict=True):
-                if name in used:
-                    request.set_tensor(name, array)
+            request.bind(dict(zip(names, arrays, strict=True)))
             return launch
 
         layouts = (recipe.layouts, recipe.output_layout) if recipe else ({}, None)
         if self.accelerator:
             return Program(bind, None if problem.dtype == "int8" else problem.dtype, *layouts, True)
-        ran, primitive = executed(compiled)
-        return Program(bind, ran and self.target.computes_in(ran), *layouts, True, primitive)
+        ran, primitive = self.computed(compiled)
+        return Program(bind, ran, *layouts, True, primitive)
+
+    def computed(self, compiled: Any) -> tuple[str | None, str | None]:
+        """The dtype that a CPU really computes the products in, and their primitive."""
+        ran, primitive = _executed(compiled)
+        return ran and self.target.computes_in(ran), primitive
 
     def read(self, path: str) -> Any:
         try:
@@ -233,3 +274,95 @@ class Adapter:
 
     def compile(self, model: Any, config: dict[str, str]) -> Any:
         return self.core.compile_model(model, self._device, config)
+
+
+def _ports(ports: Any) -> list[dict[str, list[int]]]:
+    fixed = takewhile(lambda port: port.get_partial_shape().is_static, ports)
+    return [{port.get_element_type().get_type_name(): list(port.get_shape())} for port in fixed]
+
+
+class Engine:
+    def __init__(self, order: EngineOrder) -> None:
+        self._adapter = Adapter(order.target)
+        self.facts: dict[str, Any] = {"version": self._adapter.version}
+
+    def _compiled(
+        self, variant: ModelVariant, feeds: Mapping[str, Array], config: dict[str, str]
+    ) -> Any:
+        """For these shapes, which is how it is fastest."""
+        model = self._adapter.read(variant.path)
+        model.reshape({n: ov.PartialShape(list(x.shape)) for n, x in _taken(model, feeds).items()})
+        return self._adapter.compile(model, config)
+
+    def profile(
+        self, feeds: Mapping[str, Array], variant: ModelVariant, folder: str, backward: bool
+    ) -> dict[str, Any]:
+        """Its counters hold each layer's mean time. They are saved in ONNX Runtime's form."""
+        config = self._adapter.config(variant.dtype, variant.threads)
+        counted = self._compiled(variant, feeds, {**config, "PERF_COUNT": "YES"})
+        plain, stream = _Request(self._compiled(variant, feeds, config)), _Request(counted)
+        timer, walls_s = Timer(stream.feed(feeds), lambda result: result), []
+        said = in_turns(plain.feed(feeds), lambda: walls_s.append(timer.per_call_s(1)))
+        layers = {x.get_friendly_name(): x for x in counted.get_runtime_model().get_ordered_ops()}
+        events, at_us = [], 0.0
+        for each in stream.request.profiling_info:
+            if (length_us := each.real_time.total_seconds() * 1e6) and each.node_name in layers:
+                layer = layers[each.node_name]
+                args = {
+                    "op_name": layer.rt_info["layerType"].astype(str),
+                    "input_type_shape": _ports(layer.inputs()),
+                    "output_type_shape": _ports(layer.outputs()),
+                }
+                name = f"{each.node_name}_kernel_time"
+                events.append(
+                    {"cat": "Node", "name": name, "ts": at_us, "dur": length_us, "args": args}
+                )
+                at_us += length_us
+        whole_us = max(fmean(walls_s) * 1e6, at_us)
+        events.append({"cat": "Session", "name": "model_run", "ts": 0, "dur": whole_us})
+        (path := Path(folder, "trace.json")).write_text(
+            json.dumps([{**x, "ph": "X"} for x in events])
+        )
+        return {**said, "warm_up": 0, "traces": [str(path)]}
+
+    def streams(
+        self, variant: ModelVariant, feeds: Mapping[str, Array]
+    ) -> tuple[list[_Request], dict[str, Any]]:
+        adapter = self._adapter
+        config = adapter.config(variant.dtype, variant.threads, variant.streams)
+        compiled = self._compiled(variant, feeds, config)
+        facts: dict[str, Any] = {"config": config}
+        if not adapter.accelerator and not variant.dtype.startswith("int"):
+            facts["compute_dtype"], facts["implementation"] = adapter.computed(compiled)
+        return [_Request(compiled) for _ in range(variant.streams)], facts
+
+
+class Quantizer:
+    file_name = "model.xml"
+
+    def __init__(self) -> None:
+        try:
+            self.versions = ov.__version__, version("nncf")
+        except PackageNotFoundError as error:
+            raise ModuleNotFoundError(name="nncf") from error
+
+    def write(self, path: Path, to: Path, batches: Batches, saturates: bool) -> None:
+        import nncf
+
+        model = ov.Core().read_model(path)
+        fed = [_taken(model, batch) for batch in batches]
+        attends = sum(each.get_type_name() == "Softmax" for each in model.get_ops()) > 1
+        fix = nncf.OverflowFix.ENABLE if saturates else nncf.OverflowFix.DISABLE
+        quantized = nncf.quantize(
+            model,
+            nncf.Dataset(fed),
+            subset_size=len(fed),
+            model_type=nncf.ModelType.TRANSFORMER if attends else None,
+            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=fix),
+        )
+        if not any(each.get_type_name() == "FakeQuantize" for each in quantized.get_ops()):
+            raise Unsupported("it has no weights that NNCF quantises")
+        try:
+            ov.save_model(quantized, to, compress_to_fp16=False)
+        except RuntimeError as error:
+            raise OSError(str(error).strip().splitlines()[-1]) from error

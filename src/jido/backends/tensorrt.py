@@ -1,7 +1,7 @@
-"""TensorRT 10 or later, on strongly typed engines built from the ONNX graphs and cached."""
+"""TensorRT 10 or later, for operations and whole models, on strongly typed and cached engines."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -11,9 +11,10 @@ import numpy as np
 import onnx
 import tensorrt as trt
 
-from jido.backends import cuda_driver, file_cache
+from jido.backends import cuda_driver, file_cache, onnx_file
 from jido.backends.adapter import Accelerator, Launch, Program, Target, Unsupported, exported_file
-from jido.backends.cuda_driver import Buffer, CudaQueue
+from jido.backends.cuda_driver import Buffer, CudaQueue, RawBuffer
+from jido.backends.engine import EngineOrder, ModelVariant
 from jido.backends.onnx_graphs import ELEMENT_TYPES, make_model, ports
 from jido.dtypes import Array
 from jido.ops import Problem
@@ -32,6 +33,60 @@ class _Logger(trt.ILogger):  # type: ignore[misc]
 
     def failure(self, what: str) -> RuntimeError:
         return RuntimeError(f"TensorRT could not {what}: {' '.join(self.errors[:2])}")
+
+
+def _read(path: str) -> Any:
+    """TensorRT gets the model as one message, which Protocol Buffers limit."""
+    weights = (Path(path).parent / name for name in onnx_file.weight_files(path))
+    if sum(map(os.path.getsize, weights)) >> 31:
+        raise Unsupported("jido gives TensorRT models of up to 2 GB")
+    return onnx.load(path)
+
+
+class _Context:
+    """One caller of an engine."""
+
+    def __init__(self, engine: Any, queue: CudaQueue, failure: Callable[[str], Exception]) -> None:
+        self._engine, self._queue, self._failure = engine, queue, failure
+        self._buffers: dict[str, RawBuffer] = {}
+        self._context = engine.create_execution_context()
+        if self._context is None:
+            raise failure("make a context")
+
+    def bind(self, buffers: Mapping[str, RawBuffer]) -> None:
+        for name, buffer in buffers.items():
+            self._context.set_tensor_address(name, buffer.data_ptr())
+
+    def enqueue(self) -> None:
+        if not self._context.execute_async_v3(self._queue.stream.value):
+            raise self._failure("run")
+
+    def allocate(self, outputs: Sequence[str]) -> None:
+        """Give it buffers of its own, for `feed` and `outputs`."""
+        engine, self._outputs = self._engine, outputs
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            shape = tuple(self._context.get_tensor_shape(name))
+            if min(shape, default=0) < 0:
+                raise Unsupported(f"the shape of {name} depends on the values")
+            buffer = RawBuffer(shape, trt.nptype(engine.get_tensor_dtype(name)))
+            self._buffers[name] = buffer.write(np.zeros(shape, bool))
+        self.bind(self._buffers)
+
+    def enter(self) -> None:
+        """It uses no threads."""
+
+    def feed(self, feeds: Mapping[str, Array]) -> Launch:
+        for name in self._buffers.keys() & feeds.keys():
+            self._buffers[name].write(feeds[name])
+
+        def launch() -> None:
+            self.enqueue()
+            cuda_driver.synchronize()
+
+        return launch
+
+    def outputs(self) -> dict[str, Array]:
+        return {name: self._buffers[name].read() for name in self._outputs}
 
 
 class Adapter:
@@ -62,12 +117,10 @@ class Adapter:
 
     def build(self, problem: Problem, operands: Sequence[Array]) -> Program:
         if path := exported_file(problem):
-            model = onnx.load(path)
+            model = _read(path)
         else:
             model, _ = make_model(problem, operands, self.target, for_tensorrt=True)
-        if path and Path(f"{path}.data").exists() and os.path.getsize(f"{path}.data") >> 31:
-            raise Unsupported("jido gives TensorRT models of up to 2 GB")
-        _, context, cached = self.load(model.SerializeToString(), problem.dtype == "tf32")
+        context, cached = self.load(model, problem.dtype == "tf32")
         names = [each.name for each in problem.operands if not each.constant]
         inputs = [each.name for each in model.graph.input]
         outputs = {port.name: Buffer(port.shape, port.dtype) for port in ports(model.graph.output)}
@@ -75,11 +128,10 @@ class Adapter:
 
         def bind(arrays: Sequence[Any]) -> Launch:
             given = {name: arrays[names.index(name)] for name in inputs}
-            for name, array in {**given, **outputs}.items():
-                context.set_tensor_address(name, array.data_ptr())
+            context.bind({**given, **outputs})
 
             def launch() -> Any:
-                self.enqueue(context)
+                context.enqueue()
                 return results
 
             return launch
@@ -91,17 +143,11 @@ class Adapter:
             implementation="cached engine" if cached else "new engine",
         )
 
-    def load(self, model: bytes, tf32: bool) -> tuple[Any, Any, bool]:
-        """An engine, a context for it, and whether it came from the cache."""
+    def load(self, model: Any, tf32: bool) -> tuple[_Context, bool]:
+        """A context for an ONNX model, and whether its engine came from the cache."""
         self._logger.errors.clear()
-        engine, cached = self._engine(model, tf32)
-        if (context := engine.create_execution_context()) is None:
-            raise self._logger.failure("make a context")
-        return engine, context, cached
-
-    def enqueue(self, context: Any) -> None:
-        if not context.execute_async_v3(self._queue.stream.value):
-            raise self._logger.failure("run")
+        engine, cached = self._engine(model.SerializeToString(), tf32)
+        return _Context(engine, self._queue, self._logger.failure), cached
 
     def _engine(self, model: bytes, tf32: bool) -> tuple[Any, bool]:
         """An engine fits one release, GPU model and precision only."""
@@ -131,3 +177,25 @@ class Adapter:
         if (plan := builder.build_serialized_network(network, config)) is None:
             raise self._logger.failure("build an engine")
         return plan
+
+
+class Engine:
+    def __init__(self, order: EngineOrder) -> None:
+        self._adapter = Adapter(order.target)
+        self.facts: dict[str, Any] = {"version": self._adapter.version}
+
+    def streams(
+        self, variant: ModelVariant, feeds: Mapping[str, Array]
+    ) -> tuple[list[_Context], dict[str, Any]]:
+        """Its engine is built for these shapes."""
+        if variant.dtype != onnx_file.describe(variant.path)["dtype"]:
+            raise Unsupported("a strongly typed engine computes in the file's own precision")
+        model = _read(variant.path)
+        for node in (each for each in model.graph.input if each.name in feeds):
+            for dim, size in zip(
+                node.type.tensor_type.shape.dim, feeds[node.name].shape, strict=True
+            ):
+                dim.dim_value = size
+        context, _ = self._adapter.load(model, tf32=False)
+        context.allocate([each.name for each in model.graph.output])
+        return [context], {"compute_dtype": variant.dtype}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
+from jido.backends import BACKENDS, Backend
 from jido.hardware.pinning import ON_LOOPBACK
 from jido.harness.cases import Observed, ask_within_timeout
 from jido.harness.group import Outcome, WorkerSpec, or_raise, target_on
@@ -62,6 +63,10 @@ class ModelEngine:
     """Its worker will hold several variants."""
 
     @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.who.backend]
+
+    @property
     def threads(self) -> int:
         return self.asked_threads or self.cpu.usable_cores
 
@@ -82,7 +87,7 @@ class ModelEngine:
             "encodes": not self.source.is_causal,
             "shared": self.shared,
         }
-        module = "torch_forward" if who.backend == "pytorch" and not self.generates else who.backend
+        module = self.backend.generator if self.generates else self.backend.engine
         variables = {**LOCAL_ONLY, **(placement.variables if placement.device else _ON_CPU)}
         opening = Message("open", {"engine": module, "order": order})
         return WorkerSpec(
@@ -105,7 +110,7 @@ class ModelEngine:
             params={**params, "model": name, **provider},
             dtype=self.dtype,
             backend=who.backend,
-            mode=who.backend_mode if who.backend == "pytorch" and not self.generates else None,
+            mode=who.backend_mode if len(self.backend.modes) > 1 and not self.generates else None,
             device=who.placement.id,
             threads=None if who.placement.device else self.threads,
             env=who.env,

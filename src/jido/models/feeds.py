@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jido.backends.engine import Input
 from jido.dtypes import Array
 from jido.errors import UsageError
 from jido.models.inputs import spread
 from jido.schema.model import ModelSettings
-from jido.worker.models.engine import Input
 
 MAX_ELEMENTS = 1 << 30
 

@@ -88,7 +88,7 @@ def make_ready(
     prompts = random_prompts(engine, point) if prompts is None else prompts
     request = with_arrays("generate", prompts, steps=point["new_tokens"])
     repeats, processes = engine.options.repeats or DEFAULT_REPEATS, 1
-    if engine.who.backend == "llama.cpp":  # Each pass is a new process, which warms itself up.
+    if engine.backend.process_per_pass:
         processes = repeats
         found.notices += _held_back(engine, workers.facts[engine].get("cpu_features"))
     else:

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from jido.analysis.cpu_limits import native_dtypes
-from jido.backends import file_cache
+from jido.backends import BACKENDS, file_cache
+from jido.backends.engine import Input
 from jido.errors import JidoError, UsageError
 from jido.hardware.environments import cache_folder
 from jido.harness.group import WorkerGroup, WorkerSpec
@@ -30,7 +31,7 @@ from jido.schema.model import InputKind
 from jido.schema.settings import Settings
 from jido.wire import Message
 from jido.wording import REFERENCE_FAILED, context_too_short
-from jido.worker.models.engine import Input, feeds_in, with_arrays
+from jido.worker.models.engine import feeds_in, with_arrays
 
 CHECK_LIMIT_S = 60.0
 """After this long, no further samples are checked."""
@@ -58,11 +59,11 @@ class Original:
         self.source, self._options, self._own = source, settings.model, own
         self.tick: Callable[[], object] = lambda: None
         self._cpu, self._name = found.machine.cpu, source.facts.name
-        able = ("onnxruntime", "openvino", "tensorrt") if source.is_onnx else ("pytorch",)
-        installed = (each for each in able if found.environment.backends[each].available)
-        pythons = [interpreter_for(each, found.environment) for each in (*installed, "numpy")]
-        if found.environment.backends["pytorch"].available:  # For its tokenizers.
-            pythons.append(interpreter_for("pytorch", found.environment))
+        rows, environment = [x for x in BACKENDS.values() if x.engine], found.environment
+        installed = [each for each in rows if environment.backends[each.name].available]
+        able = [each.name for each in installed if each.reads_onnx == source.is_onnx]
+        with_tokenizers = [each.name for each in installed if each.generator]
+        pythons = [interpreter_for(x, environment) for x in (*able, "numpy", *with_tokenizers)]
         self._pythons = list(dict.fromkeys([*pythons, *settings.env.values()]))
         self._workers = WorkerGroup[str](self._cpu, self._spec())
         weakref.finalize(self, self._workers.stop)
@@ -224,24 +225,23 @@ class Original:
 
     def is_calibrated(self, engine: str, dtype: str) -> bool:
         """Whether that int8 form has fixed ranges, which are taken from samples."""
-        static = engine == "openvino" or (
-            engine == "onnxruntime" and self.described["convolutional"]
-        )
+        when = BACKENDS[engine].calibrates
+        static = when == "always" or (when == "convolutions" and self.described["convolutional"])
         return bool(static) and self.is_quantized_here(dtype)
 
     def file_for(self, who: Implementation, dtype: str, point: Params) -> str:
         """What that engine loads. An export or a quantisation is made once, and kept on disk."""
-        if who.backend == "pytorch":
+        backend = BACKENDS[who.backend]
+        if not backend.reads_onnx:
             return str(self.source.path)
         quantized = self.is_quantized_here(dtype)
-        if quantized and (who.placement.device and who.backend != "openvino"):
+        if quantized and who.placement.device and not backend.narrows:
             raise Failure("unsupported", "jido quantises for this engine on a CPU only")
         if quantized and self.described["dtype"] != "fp32":
             raise Failure("unsupported", "only an fp32 file can be quantised")
         path = str(self.source.path)
         if not self.source.is_onnx:
-            # OpenVINO narrows an fp32 model by itself.
-            stored = "fp32" if quantized or who.backend == "openvino" else dtype
+            stored = "fp32" if quantized or backend.narrows else dtype
             order = {"folder": str(cache_folder() / "onnx"), "dtype": stored}
             request = with_arrays("export", self.batch(point), **order)
             path = self._made(
@@ -289,7 +289,7 @@ class Original:
             stacked = {name: np.stack([each[name] for each in batches]) for name in batches[0]}
         on_x86 = platform.machine().lower() in ("x86_64", "amd64")
         saturates = on_x86 and "int8" not in (native_dtypes(self._cpu) or ())
-        order = {"engine": who.backend, "folder": str(cache_folder() / "onnx")}
+        order = {"engine": BACKENDS[who.backend].engine, "folder": str(cache_folder() / "onnx")}
         request = with_arrays("quantize", stacked, saturates=saturates, **order)
         return self._ask(request, path, who.python)
 

@@ -193,7 +193,7 @@ def _series(
         yield ModelSet(list(map(language.with_room, engines)), language.points(model))
         return
     yield ModelSet(engines, original.points(), original)
-    eager = [x for x in engines if x.who.backend == "pytorch" and not x.who.variant]
+    eager = [x for x in engines if x.backend.generator and not x.who.variant]
     if original.described.get("generates") and eager and engines[0].dtype != "int8":
         yield ModelSet([replace(x, generates=True) for x in eager], original.points(), original)
 

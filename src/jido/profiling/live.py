@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from jido.analysis.statistics.stats import summarize
+from jido.backends import BACKENDS
 from jido.errors import JidoError, UsageError
 from jido.harness.cases import Observed, build_case
 from jido.harness.group import WorkerGroup
@@ -27,7 +28,6 @@ from jido.schema.result import Case, Round
 from jido.worker.models.engine import with_arrays
 
 _TOLERANCE = 0.1
-_PROFILERS = {True: ("onnxruntime", "openvino"), False: ("pytorch",)}
 
 
 @dataclass
@@ -43,13 +43,12 @@ class Profiled:
     def among(cls, series: ModelSet, backward: bool) -> "Profiled":
         """The first engine that has a profiler. Those that the user named are in their order."""
         source, asked = series.engines[0].source, series.engines[0].settings.backend or []
-        able = [x for x in series.engines if x.who.backend in _PROFILERS[source.is_onnx]]
-        able = [each for each in able if not each.who.variant]
-        # ONNX Runtime records when it launched a node, not how long the GPU took.
-        able = [x for x in able if not (x.who.backend == "onnxruntime" and x.who.placement.device)]
+        rows = [x for x in BACKENDS.values() if x.profiles and x.reads_onnx == source.is_onnx]
+        able = [x for x in series.engines if x.backend in rows and not x.who.variant]
+        able = [each for each in able if each.who.placement.kind in each.backend.profiles]
         if not able:
             where = " on a CPU" if source.is_onnx else ""
-            names = " or ".join(_PROFILERS[source.is_onnx])
+            names = " or ".join(each.name for each in rows)
             raise UsageError(
                 f"{source.facts.name} is profiled by {names}{where}. Add that to --backend."
             )

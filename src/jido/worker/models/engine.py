@@ -1,133 +1,14 @@
-"""What the server needs from an engine. Each engine's module has one class, `Engine`."""
+"""The messages about a model, as the parent and its workers both read them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from importlib import import_module
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from jido.backends.adapter import Launch, Target
+from jido.backends.engine import LAYER_MARK as LAYER_MARK
+from jido.backends.engine import PHASE_MARK as PHASE_MARK
 from jido.dtypes import Array
-from jido.timing.blocks import Timer
 from jido.wire import Message
-
-LIKELIEST = 5
-PHASE_MARK, LAYER_MARK = "jido phase: ", "nn.Module: "
-"""How a trace names a pass, and a layer. The second is PyTorch's own."""
-
-Input = Mapping[str, Any]
-"""`name`, `dtype` and `shape`, in which a dynamic dimension is its name.
-
-Token ids may also have `below`, the size of the vocabulary, `last`, the token that ends a text, or
-`fill`, the only one to use.
-"""
-
-
-@dataclass(frozen=True)
-class ModelFile:
-    path: str
-    format: str
-    trust_remote_code: bool = False
-    member: str | None = None
-    """The class in a Python file."""
-    pooled: bool = False
-    """It is a sentence encoder."""
-    arrays: Sequence[Input] = ()
-    """The user's own, for a Python file without get_inputs()."""
-
-
-@dataclass(frozen=True)
-class EngineOrder:
-    file: ModelFile
-    dtype: str
-    target: Target
-    most_tokens: int = 0
-    """In one sequence."""
-    most_sequences: int = 0
-    encodes: bool = False
-    """It generates from an encoder's output."""
-    shared: bool = False
-    """Several variants will take turns in this process."""
-
-
-@dataclass(frozen=True)
-class ModelVariant:
-    """One way to run a forward pass on an engine."""
-
-    path: str
-    dtype: str
-    threads: int
-    """For each stream."""
-    streams: int = 1
-
-
-@dataclass(frozen=True)
-class Reply:
-    """One pass of a language model: a prompt, which gives the first token, then further steps."""
-
-    prompt_s: float
-    step_s: float
-    peak_bytes: int | None = None
-    likeliest: list[int] | None = None
-    """The first sequence's best candidates for its first token."""
-    child_cpu_s: float = 0.0
-    facts: Mapping[str, Any] = field(default_factory=dict)
-    """Those that are known only once it has run."""
-
-
-class LanguageEngine(Protocol):
-    facts: dict[str, Any]
-    """`version`, and any of `compute_dtype`, `implementation` and `parameters`."""
-
-    def generate(self, prompts: Mapping[str, Array], steps: int) -> Reply:
-        """Greedy, and never ended early, so that every engine does the same work."""
-
-
-class Stream(Protocol):
-    """One caller of a loaded model."""
-
-    def enter(self) -> None:
-        """Set up the thread that is about to make its calls."""
-
-    def feed(self, feeds: Mapping[str, Array]) -> Launch:
-        """The call to time. It returns when the outputs are ready."""
-
-    def outputs(self) -> dict[str, Array]:
-        """Of the latest call."""
-
-
-class GraphEngine(Protocol):
-    facts: dict[str, Any]
-
-    def streams(
-        self, variant: ModelVariant, feeds: Mapping[str, Array]
-    ) -> tuple[Sequence[Stream], dict[str, Any]]:
-        """For inputs of these shapes, with any of `compute_dtype`, `implementation`, `config`."""
-
-
-def profiling_turns(pass_s: float) -> tuple[int, int]:
-    """How many rounds to profile, and how many passes in each."""
-    return 7 if pass_s < 1 else 3, min(max(round(0.15 / pass_s), 1), 5)
-
-
-def in_turns(plain: Launch, profiled: Launch) -> dict[str, Any]:
-    """For an engine whose profiler records every call. Gives the times of the plain ones."""
-    timer, warm_up = Timer(plain, lambda result: result), 2
-    for _ in range(warm_up):
-        profiled()
-        pass_s = timer.per_call_s(1)
-    rounds, passes = profiling_turns(pass_s)
-    rounds_s = []
-    for _ in range(2 * rounds):
-        rounds_s.append([timer.per_call_s(1) for _ in range(passes)])
-        for _ in range(passes):
-            profiled()
-    return {"unprofiled": {"forward": rounds_s}, "warm_up": warm_up}
-
-
-def engine_module(name: str) -> Any:
-    return import_module(f"jido.worker.models.{name.replace('.', '_')}")
 
 
 def with_arrays(kind: str, named: Mapping[str, Any], /, **fields: Any) -> Message:

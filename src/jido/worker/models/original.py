@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from jido.backends import file_cache, preprocess
+from jido.backends.adapter import Unsupported
+from jido.backends.engine import Batches, ModelFile, Quantizer
 from jido.wire import Message
-from jido.worker.models import preprocess
-from jido.worker.models.engine import ModelFile, absent_reply, engine_module, feeds_in, with_arrays
+from jido.worker.models.engine import absent_reply, feeds_in, with_arrays
 
 Handler = Callable[[Any, Message], Message]
 
@@ -33,6 +36,27 @@ def _file_reply(make: Callable[[], object]) -> Message:
         return Message("ok", {"unwritable": str(error)})
 
 
+def _quantized(module: Any, path: Path, folder: Path, batches: Batches, saturates: bool) -> Path:
+    """An ONNX file in int8, by the quantiser in a backend's module."""
+    from jido.backends import onnx_file
+
+    quantizer: Quantizer = module.Quantizer()
+
+    def make(draft: Path) -> None:
+        try:
+            quantizer.write(path, draft / quantizer.file_name, batches, saturates)
+        except (Unsupported, MemoryError, OSError):
+            raise
+        except Exception as error:
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+            raise Unsupported(f"it cannot be quantised: {cause}") from error
+
+    weights = [path.parent / name for name in onnx_file.weight_files(str(path))]
+    seen = [values.tobytes() for batch in batches for values in batch.values()]
+    key = [Path(module.__file__), quantizer.versions, saturates, *seen, path, *weights]
+    return file_cache.entry(folder, key, make) / quantizer.file_name
+
+
 class OriginalServer:
     user_file: str | None = None
     file: ModelFile
@@ -47,15 +71,21 @@ class OriginalServer:
         file = self.file
         if file.path not in self._loaded:
             if file.format == "onnx":
-                self._loaded[file.path] = engine_module("onnxruntime").OnnxOriginal(file.path)
+                from jido.backends.onnxruntime import OnnxOriginal
+
+                self._loaded[file.path] = OnnxOriginal(file.path)
             else:
-                self._loaded[file.path] = engine_module("torch_original").TorchOriginal(file)
+                from jido.worker.models.torch_original import TorchOriginal
+
+                self._loaded[file.path] = TorchOriginal(file)
         return self._loaded[file.path]
 
     @_naming_what_is_absent
     def describe(self, request: Message) -> Message:
         if self.file.format == "onnx":
-            return Message("ok", engine_module("onnx_file").describe(self.file.path))
+            from jido.backends import onnx_file
+
+            return Message("ok", onnx_file.describe(self.file.path))
         return Message("ok", self._original().describe())
 
     @_naming_what_is_absent
@@ -93,6 +123,6 @@ class OriginalServer:
         batches = [
             dict(zip(stacked, each, strict=True)) for each in zip(*stacked.values(), strict=True)
         ]
-        quantize = getattr(engine_module("quantize"), f"for_{fields['engine']}")
+        module = import_module(fields["engine"], "jido.backends")
         path, folder = Path(self.file.path), Path(fields["folder"])
-        return _file_reply(lambda: quantize(path, folder, batches, fields["saturates"]))
+        return _file_reply(lambda: _quantized(module, path, folder, batches, fields["saturates"]))

@@ -1,31 +1,44 @@
 """The requests that time a model on one engine."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
+from importlib import import_module
 from time import perf_counter
 
 from jido.backends import cuda_driver
 from jido.backends.adapter import NoDevice, Target, Unsupported
-from jido.dtypes import Array
-from jido.timing import blocks
-from jido.timing.streams import Streams
-from jido.wire import Message
-from jido.worker import memory
-from jido.worker.models.engine import (
+from jido.backends.engine import (
     EngineOrder,
     GraphEngine,
     LanguageEngine,
     ModelFile,
     ModelVariant,
+    ProgramFailed,
     Stream,
-    absent_reply,
-    engine_module,
-    feeds_in,
-    with_arrays,
+    WrongTokens,
 )
+from jido.dtypes import Array
+from jido.timing import blocks
+from jido.timing.streams import Streams
+from jido.wire import Message
+from jido.worker import memory
+from jido.worker.failures import BadOutput, ProgramError
+from jido.worker.lifetime import dying_with_parent
+from jido.worker.models.engine import absent_reply, feeds_in, with_arrays
 
 _WARM_LIMIT_S = 0.5
+
+
+@contextmanager
+def _with_statuses() -> Iterator[None]:
+    try:
+        yield
+    except WrongTokens as error:
+        raise BadOutput(error) from error
+    except ProgramFailed as error:
+        raise ProgramError(error) from error
 
 
 class _Bound:
@@ -81,15 +94,20 @@ class ModelServer:
         """An engine keeps its streams to itself, so a lost device shows in the next request."""
         return False
 
+    @_with_statuses()
     def open(self, request: Message) -> Message:
         """Import the engine. A language engine also loads its model."""
         fields, began_s = request.fields, perf_counter()
         self.target = Target(**fields["order"].pop("target"))
         file = ModelFile(**fields["order"].pop("file"))
         self.user_file = file.path
-        order = EngineOrder(file, target=self.target, **fields["order"])
+        order = EngineOrder(
+            file, target=self.target, tie_child=dying_with_parent(), **fields["order"]
+        )
         try:
-            self.language = self.graph = engine_module(fields["engine"]).Engine(order)
+            self.language = self.graph = import_module(fields["engine"], "jido.backends").Engine(
+                order
+            )
         except NoDevice as error:
             raise Unsupported(error) from error
         except ModuleNotFoundError as error:
@@ -99,11 +117,15 @@ class ModelServer:
             "ok", {**self.graph.facts, "load_s": perf_counter() - began_s, "children": children}
         )
 
+    @_with_statuses()
     def generate(self, request: Message) -> Message:
-        return Message(
-            "ok", asdict(self.language.generate(feeds_in(request), request.fields["steps"]))
-        )
+        memory.reset_family_peak()
+        reply = asdict(self.language.generate(feeds_in(request), request.fields["steps"]))
+        if reply["peak_bytes"] is None and self.target.device == "cpu":
+            reply["peak_bytes"] = memory.family_peak_bytes() or None
+        return Message("ok", reply)
 
+    @_with_statuses()
     def perplexity(self, request: Message) -> Message:
         return Message("ok", self.language.perplexity(**request.fields))  # type: ignore[attr-defined]
 

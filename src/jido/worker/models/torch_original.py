@@ -12,13 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jido.backends import file_cache, torch_modules
+from jido.backends import file_cache, torch_models, torch_modules
 from jido.backends.adapter import Unsupported
+from jido.backends.engine import ModelFile
 from jido.dtypes import DTYPES, Array
 from jido.ops.reference import BadReference
 from jido.worker import onnx_export
-from jido.worker.models import torch_models
-from jido.worker.models.engine import ModelFile
 
 _VARYING = ("batch", "sequence_length", "audio_samples", "frames")
 
@@ -178,7 +177,7 @@ class TorchOriginal:
                 dynamic_shapes=(tuple(axes),) if any(axes) else None,
             )
         if any(axes):
-            from jido.worker.models import onnx_file
+            from jido.backends import onnx_file
 
             got = onnx_file.describe(str(path))["inputs"]
             sizes = (x["shape"][at] for x, own in zip(got, axes, strict=False) for at in own)

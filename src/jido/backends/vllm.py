@@ -1,21 +1,50 @@
 """A causal language model on vLLM, stepped by hand so that the first token can be timed."""
 
+import ctypes
 import math
+import os
 from collections.abc import Mapping
+from ctypes import byref
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import count
 from time import perf_counter
 from typing import Any
 
+from jido.backends import cuda_driver
 from jido.backends.adapter import NoDevice, Unsupported
+from jido.backends.engine import LIKELIEST, EngineOrder, Reply, WrongTokens
 from jido.dtypes import DTYPES, Array
-from jido.worker import memory
-from jido.worker.failures import BadOutput
-from jido.worker.models.engine import LIKELIEST, EngineOrder, Reply
-from jido.worker.models.gpu_number import replace_uuid_by_number
 
 _BLOCK_TOKENS = 128
+
+
+def _replace_uuid_by_number() -> None:
+    """CUDA reads the variable once, so it is started first, and stays on the GPU of the UUID.
+
+    The number is NVML's, which is what the engine uses it for. CUDA's own numbers match those
+    only in the order of the bus, so that is set for any process that the engine starts.
+    """
+    name = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    if not name.startswith(("GPU-", "MIG-")):
+        return
+    cuda_driver.synchronize()
+    os.environ.update(CUDA_VISIBLE_DEVICES=str(_nvml_index(name)), CUDA_DEVICE_ORDER="PCI_BUS_ID")
+
+
+def _nvml_index(uuid: str) -> int:
+    nvml, handle, index = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p(), ctypes.c_uint()
+
+    def call(name: str, *arguments: object) -> None:
+        if code := getattr(nvml, name)(*arguments):
+            raise NoDevice(f"NVML cannot tell the number of {uuid} (error {code}); see jido info")
+
+    call("nvmlInitWithFlags", 0)
+    call("nvmlDeviceGetHandleByUUID", uuid.encode(), byref(handle))
+    if uuid.startswith("MIG-"):
+        call("nvmlDeviceGetDeviceHandleFromMigDeviceHandle", handle, byref(handle))
+    call("nvmlDeviceGetIndex", handle, byref(index))
+    return index.value
 
 
 def _count_blocks_by_group(sequences: int) -> None:
@@ -43,7 +72,7 @@ class Engine:
     def __init__(self, order: EngineOrder) -> None:
         kind = order.target.device
         if kind == "cuda" and find_spec("vllm"):
-            replace_uuid_by_number()  # Before 0.24, vLLM fails on a UUID as it is imported.
+            _replace_uuid_by_number()  # Before 0.24, vLLM fails on a UUID as it is imported.
         import vllm
         from vllm.platforms import current_platform
 
@@ -87,7 +116,8 @@ class Engine:
         likeliest = self._likeliest(prompts[0]) if prompts != self._latest else None
         self._latest = prompts
         module = self._device
-        (module.reset_peak_memory_stats if module else memory.reset_family_peak)()
+        if module:
+            module.reset_peak_memory_stats()
         engine, made = self._llm.llm_engine, {}
         wanted = self._sampling(
             temperature=0, max_tokens=steps + 1, ignore_eos=True, detokenize=False
@@ -103,10 +133,10 @@ class Engine:
                 first_s = perf_counter()
         ended_s = perf_counter()
         if first_s is None or set(made.values()) != {steps + 1}:
-            raise BadOutput(f"it made {min(made.values(), default=0)} tokens, not {steps + 1}")
+            raise WrongTokens(f"it made {min(made.values(), default=0)} tokens, not {steps + 1}")
         if in_turns:
             raise Unsupported("vLLM ran the batch's sequences in turns; try a smaller --batch")
-        peak_bytes = module.max_memory_allocated() if module else memory.family_peak_bytes()
+        peak_bytes = module.max_memory_allocated() if module else None
         return Reply(first_s - began_s, (ended_s - first_s) / steps, peak_bytes or None, likeliest)
 
     def _likeliest(self, prompt: list[int]) -> list[int]:

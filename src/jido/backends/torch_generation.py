@@ -9,13 +9,11 @@ from typing import Any
 import torch
 import transformers
 
+from jido.backends import torch_models, torch_profiler
 from jido.backends.adapter import Unsupported
+from jido.backends.engine import LIKELIEST, EngineOrder, ModelFile, Reply, WrongTokens
 from jido.backends.pytorch import Adapter
 from jido.dtypes import Array
-from jido.worker import memory
-from jido.worker.failures import BadOutput
-from jido.worker.models import torch_models, torch_profiler
-from jido.worker.models.engine import LIKELIEST, EngineOrder, ModelFile, Reply
 
 
 class _Stopwatch(transformers.generation.BaseStreamer):  # type: ignore[misc]
@@ -99,7 +97,8 @@ class Engine:
     def generate(self, prompts: Mapping[str, Array], steps: int) -> Reply:
         accelerator, stopwatch = self._adapter.accelerator, _Stopwatch()
         allocator = accelerator.allocator if accelerator else None
-        (allocator.reset_peak if allocator else memory.reset_family_peak)()
+        if allocator:
+            allocator.reset_peak()
         device, generate = self._adapter.device, self.model.generate
         if self._encoded:  # Whisper's own method would detect the language, and stop early.
             generate = partial(transformers.GenerationMixin.generate, self.model)
@@ -124,13 +123,13 @@ class Engine:
         )
         made = output.shape[1] - tokens.shape[1]
         if made != steps + 1:
-            raise BadOutput(f"it made {made} tokens, not {steps + 1}")
+            raise WrongTokens(f"it made {made} tokens, not {steps + 1}")
         if not torch.isfinite(first[0]).all():
-            raise BadOutput("its logits are NaN or infinite; try a wider --dtype")
+            raise WrongTokens("its logits are NaN or infinite; try a wider --dtype")
         handed_s, first_s, *_ = moments_s = stopwatch.moments_s
         return Reply(
             first_s - (began_s if self._encoded else handed_s),  # An encoder has run by then.
             (moments_s[-1] - first_s) / steps,
-            allocator.used_bytes() if allocator else memory.family_peak_bytes(),
+            allocator.used_bytes() if allocator else None,
             first[0].topk(LIKELIEST).indices.tolist(),
         )

@@ -4,11 +4,11 @@ from typing import Any
 
 import deepspeed
 
-from jido.worker.models import pytorch
-from jido.worker.models.engine import EngineOrder
+from jido.backends import torch_generation
+from jido.backends.engine import EngineOrder
 
 
-class Engine(pytorch.Engine):
+class Engine(torch_generation.Engine):
     def _placed(self, model: Any, order: EngineOrder) -> Any:
         # Its fused kernels are for CUDA, and are compiled on first use.
         inject = order.target.device == "cuda"

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from jido.backends.adapter import Unsupported
+from jido.backends.engine import LAYER_MARK, PHASE_MARK, profiling_turns
 from jido.backends.pytorch import Adapter
 from jido.timing.blocks import collector_paused
-from jido.worker.models.engine import LAYER_MARK, PHASE_MARK, profiling_turns
 
 Phases = Mapping[str, Callable[[], object]]
 

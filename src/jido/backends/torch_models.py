@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from jido.backends import torch_modules
+from jido.backends import preprocess, torch_modules
 from jido.backends.adapter import Unsupported
+from jido.backends.engine import Input, ModelFile
 from jido.dtypes import Array
 from jido.ops.reference import BadReference
-from jido.worker.models import preprocess
-from jido.worker.models.engine import Input, ModelFile
 
 _SAMPLING_HZ, _AUDIO_S = 16_000, 5
 _USUAL_TOKENS = 128

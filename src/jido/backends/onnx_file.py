@@ -35,9 +35,6 @@ def describe(path: str) -> dict[str, Any]:
         dtype = "int4"
     elif any(word in kind for kind in kinds for word in _QUANTIZED):
         dtype = "int8"
-    external = {
-        e.value for each in weights.values() for e in each.external_data if e.key == "location"
-    }
     # Packed weights hold several to an element.
     parameters = None if dtype == "int4" else sum(counts.values())
     in_convolutions = Counter[bool]()
@@ -51,10 +48,20 @@ def describe(path: str) -> dict[str, Any]:
         "outputs": [each.name for each in graph.output],
         "dtype": dtype,
         "parameters": parameters,
-        "files": sorted(external),
+        "files": _weight_files(graph),
         "convolutional": in_convolutions[True] > in_convolutions[False],
         "random": any(map(_RANDOM.match, _operators(graph))),
     }
+
+
+def weight_files(path: str) -> list[str]:
+    """The names of the files beside it that hold its weights."""
+    return _weight_files(onnx.load(path, load_external_data=False).graph)
+
+
+def _weight_files(graph: Any) -> list[str]:
+    entries = (entry for each in graph.initializer for entry in each.external_data)
+    return sorted({entry.value for entry in entries if entry.key == "location"})
 
 
 def filter_shapes(path: str) -> set[tuple[int, ...]]:

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 
-from jido.backends import torch_modules
+from jido.backends import torch_models, torch_modules, torch_profiler
 from jido.backends.adapter import Launch, Unsupported
+from jido.backends.engine import EngineOrder, ModelVariant
 from jido.backends.pytorch import Adapter
+from jido.backends.torch_models import TorchModel
 from jido.dtypes import Array
-from jido.worker.models import torch_models, torch_profiler
-from jido.worker.models.engine import EngineOrder, ModelVariant
-from jido.worker.models.torch_models import TorchModel
 
 
 def _quantized(model: TorchModel) -> TorchModel:

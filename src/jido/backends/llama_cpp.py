@@ -15,10 +15,8 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
 from jido.backends.adapter import NoDevice, Unsupported
+from jido.backends.engine import EngineOrder, ProgramFailed, Reply
 from jido.dtypes import Array
-from jido.worker.failures import ProgramError
-from jido.worker.lifetime import dying_with_parent
-from jido.worker.models.engine import EngineOrder, Reply
 
 _FEATURES = (
     *("sse3", "avx", "avx2", "fma", "f16c", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16"),
@@ -49,6 +47,7 @@ class Engine:
         if program is None:
             raise NoDevice("llama-bench is not on the PATH")
         self._program, self._on_cpu = Path(program).resolve(), order.target.device == "cpu"
+        self._tie_child = order.tie_child
         file = self._without_commas(Path(order.file.path))
         self._options = ["-m", file, "-t", str(order.target.threads)]
         self._options += ["-ngl", "0" if self._on_cpu else "999"]
@@ -107,7 +106,7 @@ class Engine:
             row = runs[0].row
             done, prompt_s, steps_s = (row["pp"], row["tg"]), row["t_pp"], row["t_tg"]
         if done != (length, steps):
-            raise ProgramError(f"llama.cpp ran {done} tokens, not {(length, steps)}")
+            raise ProgramFailed(f"llama.cpp ran {done} tokens, not {(length, steps)}")
         peaks = [run.peak_bytes if self._on_cpu else self._device_bytes(run.log) for run in runs]
         return Reply(
             prompt_s,
@@ -125,7 +124,7 @@ class Engine:
             log = self._output(program, test).log
             figures = {name: re.search(pattern, log) for name, pattern in _AGAINST_BASE.items()}
             if not all(figures.values()):
-                raise ProgramError(f"llama-perplexity gave no divergence: {_cause(log)}")
+                raise ProgramFailed(f"llama-perplexity gave no divergence: {_cause(log)}")
             said = {name: float(found[1]) for name, found in figures.items() if found}
             said["top1_agreement"] /= 100
             return {**said, "kl_divergence": max(said["kl_divergence"], 0.0)}
@@ -141,7 +140,7 @@ class Engine:
         final = re.search(r"Final estimate: PPL = ([\d.]+)", log)
         chunks = re.search(r"over (\d+) chunks", log)
         if not (final and chunks):
-            raise ProgramError(f"llama-perplexity gave no figure: {_cause(log)}")
+            raise ProgramFailed(f"llama-perplexity gave no figure: {_cause(log)}")
         # The first half of each chunk is only context.
         tokens = int(chunks[1]) * (context - context // 2 - 1)
         return {"perplexity": float(final[1]), "context": context, "tokens": tokens}
@@ -168,13 +167,13 @@ class Engine:
     def _run(self, program: Path, test: Sequence[object]) -> _Ran:
         ran = self._output(program, ["-v", *test])
         if not (rows := re.findall(r"\{.*\}", ran.printed)):
-            raise ProgramError(f"{program.name} failed: {_cause(ran.log)}")
+            raise ProgramFailed(f"{program.name} failed: {_cause(ran.log)}")
         return replace(ran, row=json.loads(rows[-1]))
 
     def _output(self, program: Path, test: Sequence[object], check: bool = True) -> _Ran:
         with TemporaryFile() as stdout, TemporaryFile() as stderr:
             command = [str(program), *self._options, *map(str, test)]
-            tie = dying_with_parent()
+            tie = self._tie_child
             process = subprocess.Popen(command, stdout=stdout, stderr=stderr, preexec_fn=tie)  # noqa: PLW1509
             peak_bytes, cpu_s = _wait(process)
             stdout.seek(0)
@@ -184,7 +183,7 @@ class Engine:
             raise MemoryError(_cause(log))
         if process.returncode and check:
             cause = _cause(log) or f"exit status {process.returncode}"
-            raise ProgramError(f"{program.name} failed: {cause}")
+            raise ProgramFailed(f"{program.name} failed: {cause}")
         return _Ran({}, printed, printed + log, peak_bytes, cpu_s)
 
 

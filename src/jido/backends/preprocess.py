@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jido.backends.engine import ModelFile
 from jido.dtypes import Array
 from jido.ops.reference import BadReference
-from jido.worker.models.engine import ModelFile
 
 _LONGEST_TEXT = 512
 _USUAL_PIXELS = 224

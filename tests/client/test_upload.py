@@ -11,7 +11,7 @@ from jido.client.reasons import WITHHELD, public_reason
 from jido.errors import JidoError
 from jido.hardware.scrub import Scrubber
 from jido.schema.result import Result
-from jido.server.derive import derive
+from jido.server.audit import derive_today
 from tests.support.ornn_reports import ornn_report
 from tests.support.serving import a_node, a_run, free_port
 
@@ -86,7 +86,7 @@ def a_talkative_node():
             "XLA_FLAGS": "--xla_dump_to=secret plans --xla_gpu_autotune_level=2",
         },
     )
-    derive(result := Result.model_validate(node))
+    derive_today(result := Result.model_validate(node))
     assert "hf_t0ken" in result.qualification.health.findings[0].message
     return result.model_dump(mode="json")
 

@@ -2,12 +2,16 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from jido.harness.implementation import Implementation
-from jido.models.tuning.search import Probed, SetupSearch
-from jido.models.tuning.space import Family, Space, layouts
+from jido.models.tuning.job import TuneJob
+from jido.models.tuning.search import Probed, Score, SetupSearch
+from jido.models.tuning.space import Family, Setup, Space, layouts
+from jido.schema.model import TuneSettings
+from tests.support.made_up import case, rounds, timing
 
 BATCHES = (1, 2, 4, 8, 16, 32, 64)
 
@@ -77,6 +81,27 @@ def test_it_comes_near_the_best_of_the_grid_in_a_fifth_of_its_time(limit_s):
 def test_a_limit_that_nothing_meets_leaves_no_setup():
     search = searched(Scripted(0), 1e-4)
     assert (search.ranked(), len(search.scores)) == ([], 6)
+
+
+def test_the_choice_keeps_the_baselines_timing_from_its_own_confirmation():
+    """The first setup barely meets the limit, so a second is tried, and misses it."""
+    family = Family(Implementation("pytorch", "pytorch"), "fp32")
+    plain, first, second = (Setup(family, 1, 1, batch) for batch in (1, 4, 2))
+
+    def timed(time_s):
+        return case(timing=timing(rounds(time_s, noise=0)))
+
+    def confirm(setup, baseline):
+        cases[setup], cases[baseline] = map(timed, confirmed_s[setup])
+        return cases[setup]
+
+    cases, confirmed_s = {plain: timed(0.5)}, {first: (0.95, 0.6), second: (1.2, 0.9)}
+    prober = SimpleNamespace(cases=cases, confirm=confirm, is_exact_enough=bool)
+    search = SetupSearch(Scripted(0).space, prober, 1.0, math.inf, lambda: math.inf)
+    search.scores = {first: Score(100, 0.8, True), second: Score(95, 0.4, True)}
+    job = SimpleNamespace(_limits=TuneSettings(max_p99_s=1.0), _confirmed={})
+    assert TuneJob._confirm(job, search, prober) == first
+    assert [cases[each].timing.median_s for each in (first, second, plain)] == [0.95, 1.2, 0.6]
 
 
 def test_a_spent_budget_ends_the_search_and_says_so():

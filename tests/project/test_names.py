@@ -8,8 +8,6 @@ import jido
 
 # Each backend and each engine has one class of this name, by which it is found.
 PLUG_POINTS = {"Adapter", "Engine"}
-# Both are released names.
-SHARED = {"Problem": 2}
 
 
 def test_no_two_classes_share_a_name():
@@ -17,5 +15,5 @@ def test_no_two_classes_share_a_name():
     nodes = (node for tree in trees for node in ast.walk(tree))
     counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
     assert counts.keys() >= PLUG_POINTS
-    repeated = {name for name, count in counts.items() if count > SHARED.get(name, 1)}
+    repeated = {name for name, count in counts.items() if count > 1}
     assert repeated - PLUG_POINTS == set()

@@ -19,7 +19,7 @@ import sqlalchemy as sa
 
 from jido.schema.result import Result
 from jido.server import access, database
-from jido.server.derive import derive
+from jido.server.audit import derive_today
 from jido.server.tables import runs
 from tests.support.rigs import DATA, JIDO, needs
 
@@ -180,5 +180,5 @@ def a_node(host="one", speed=1.0, model=None, **changes):
     for case in (each for each in result.results if each.timing):
         for entry in case.timing.rounds:
             entry.samples_s = [sample / speed for sample in entry.samples_s]
-    derive(result)
+    derive_today(result)
     return result.model_dump(mode="json")

@@ -40,6 +40,16 @@ def ceiling_gbs(device: Device | None) -> float:
     return peak * (_ROUNDING if "tflops" in row and "boost" not in row else _OVERCLOCK)
 
 
+def known_by_name(name: str) -> Device:
+    """A GPU of which only the name is known, as in a trace, with the peaks of its row."""
+    device = Device(vendor="unknown", name=name)
+    row = tables.gpu(name) if device.is_whole else {}
+    peaks = row.get("tflops", {})
+    device.peak_tflops = {x.name: peaks[x.family] for x in DTYPES.values() if x.family in peaks}
+    device.peak_bandwidth_gbs = row.get("bandwidth_gbs")
+    return device
+
+
 def link_gbs(device: Device, link: str) -> float | None:
     """One way, over all its links of the kind `pcie` or `nvlink`."""
     if link == "pcie":

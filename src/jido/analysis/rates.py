@@ -8,7 +8,7 @@ from jido.dtypes import DTYPES
 from jido.ops import DEFAULT_OPERATIONS, OPERATIONS, Operation, Problem
 from jido.schema.device import Device
 from jido.schema.machine import Cpu, Machine
-from jido.schema.result import Case, Metric
+from jido.schema.result import Case, Metric, Result, Work
 
 _SHAPE = re.compile(r"[1-9][0-9]{0,9}(x[1-9][0-9]{0,9})*")
 _SHARED = ("all_gather", "reduce_scatter", "all_to_all")
@@ -42,14 +42,24 @@ def problem_of(case: Case) -> Problem | None:
     return None if problem.flops < 0 else problem
 
 
+def has_own_operation(case: Case, result: Result) -> bool:
+    return bool(result.settings.op) and case.is_kernel and operation_of(case) is None
+
+
+def work_in(problem: Problem) -> Work:
+    saving = min(problem.op.max_saving, 1e30)  # A file cannot hold infinity.
+    return Work(flops=problem.flops, bytes_moved=round(problem.bytes_moved), max_saving=saving)
+
+
+def work_of(case: Case) -> Work | None:
+    """That of jido's own operation, or else what the case declares."""
+    problem = None if case.work else problem_of(case)
+    return work_in(problem) if problem and problem.dtype in DTYPES else case.work
+
+
 def tflops_of(case: Case, seconds: float) -> float | None:
-    problem = problem_of(case)
-    return problem.flops / seconds / 1e12 if problem and problem.flops else None
-
-
-def operand_bandwidth(problem: Problem, seconds: float) -> Metric:
-    gbs = problem.bytes_moved / seconds / 1e9
-    return Metric(name="operand_bandwidth", value=gbs, unit="GB/s", higher_is_better=True)
+    work = case.work or problem_of(case)
+    return work.flops / seconds / 1e12 if work and work.flops else None
 
 
 def bandwidths_of(case: Case, seconds: float) -> list[Metric]:
@@ -93,10 +103,10 @@ def model_rates_of(case: Case, seconds: float) -> list[Metric]:
 
 
 def metrics_of(case: Case, seconds: float) -> list[Metric]:
-    """Those of any kind of case. An operation of the user's own has none that can be derived."""
-    problem = problem_of(case)
-    if problem and "benchmark" not in case.params and problem.dtype in DTYPES:
-        return [operand_bandwidth(problem, seconds)]
+    """Those of any kind of case."""
+    if case.is_kernel and (work := work_of(case)):
+        gbs = work.bytes_moved / seconds / 1e9
+        return [Metric(name="operand_bandwidth", value=gbs, unit="GB/s", higher_is_better=True)]
     return model_rates_of(case, seconds) if "model" in case.params else bandwidths_of(case, seconds)
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from jido.analysis import gpu_limits
+from jido.analysis.rates import work_of
 from jido.dtypes import DTYPES, WHOLE_TYPES
-from jido.ops import Problem
 from jido.schema.ceilings import CpuCeilings
 from jido.schema.device import Device
 from jido.schema.result import Bound, Case
@@ -79,20 +79,22 @@ def least_on_accelerator(
     return LeastTime(flops / tflops / 1e12, moved_bytes / gbs / 1e9) if tflops and gbs else None
 
 
-def on_cpu(ceilings: CpuCeilings | None, case: Case, problem: Problem, seconds: float) -> Share:
-    dtype = problem.dtype if problem.dtype in WHOLE_TYPES else case.compute_dtype or problem.dtype
-    moved = problem.bytes_moved
-    least = least_on_cpu(ceilings, dtype, problem.flops, moved, moved) if ceilings else None
-    return least.share(seconds, problem.op.max_saving) if least else Share()
+def on_cpu(ceilings: CpuCeilings, case: Case, seconds: float) -> Share:
+    if (work := work_of(case)) is None:
+        return Share()
+    dtype = case.dtype if case.dtype in WHOLE_TYPES else case.compute_dtype or case.dtype
+    least = least_on_cpu(ceilings, dtype or "fp32", work.flops, work.bytes_moved, work.bytes_moved)
+    return least.share(seconds, work.max_saving) if least else Share()
 
 
-def on_accelerator(device: Device, case: Case, problem: Problem | None) -> Share:
+def on_accelerator(device: Device, case: Case) -> Share:
     """By the published peaks. The share is always that of the compute peak."""
-    pct, gbs = gpu_limits.peak_share_pct(device, case), device.peak_bandwidth_gbs
-    if pct is None or problem is None or problem.dtype not in DTYPES or not gbs:
+    pct, work = gpu_limits.peak_share_pct(device, case), work_of(case)
+    if pct is None or work is None:
         return Share(pct)
-    tflops = (device.peak_tflops or {})[case.compute_dtype or problem.dtype]
-    return Share(pct, _bound(problem.flops / tflops / 1e12, problem.bytes_moved / gbs / 1e9))
+    dtype = case.compute_dtype or case.dtype or ""
+    least = least_on_accelerator(device, dtype, work.flops, work.bytes_moved)
+    return Share(pct, _bound(least.compute_s, least.memory_s) if least else None)
 
 
 def _bound(compute_s: float, memory_s: float) -> Bound:

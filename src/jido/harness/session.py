@@ -10,6 +10,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Protocol
 
+from jido.analysis.derive import derive
+from jido.analysis.derive.speedups import derive_speedups
 from jido.config.user_files import digest
 from jido.errors import JidoError, UsageError, failing_to
 from jido.harness.files import PathLike, destination
@@ -35,10 +37,7 @@ class Job(Protocol):
     def result(self) -> Result: ...
 
     def measure(self, session: "Session") -> None:
-        """Add what the result lacks."""
-
-    def derive(self) -> None:
-        """Update what follows from the cases so far. It is called before each save."""
+        """Add the samples and facts that the result lacks. Each save derives the rest."""
 
 
 def open_result(kind: Kind, settings: Settings, found: Scan, resume: PathLike | None) -> Result:
@@ -156,8 +155,15 @@ class Session:
             self._begun = True
             self.save()
 
-    def add(self, cases: Sequence[Case], replacing: int | None = None) -> None:
-        """They go to the journal together, in place of those from position `replacing` on."""
+    def add(
+        self, cases: Sequence[Case], replacing: int | None = None, comparisons: int | None = None
+    ) -> None:
+        """They go to the journal together, in place of those from position `replacing` on.
+
+        Given how many `comparisons` the run plans, they have their speed-ups there too.
+        """
+        if comparisons is not None:
+            derive_speedups(cases, self.result, comparisons)
         self.begin()
         if replacing is not None:
             del self.result.results[replacing:]
@@ -166,7 +172,9 @@ class Session:
     def save(self) -> None:
         if self._begun:
             self.result.duration_s = round(self._earlier_s + self.elapsed_s, 3)
-            self._job.derive()
+            if own_part := getattr(self._job, "derive", None):
+                own_part()
+            derive(self.result)
             if self._path:
                 store.save(self.result, self._path)
 

@@ -1,12 +1,11 @@
 """What a kernel's case has beyond any other: its name, its true precision, and a second timing."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jido.analysis.comparison.ranking import where_wrong
-from jido.analysis.statistics.notices import timing_notices
+from jido.analysis.derive.speedups import withdraw_wrong_kernels as withdraw_wrong_kernels
+from jido.analysis.statistics.notices import near_empty_call
 from jido.dtypes import DTYPES
 from jido.harness.cases import build_case
 from jido.harness.sampler import Sampler
@@ -69,7 +68,8 @@ def kernel_case(run: CaseRun, result: Result, calibration_gflops: float | None) 
             found.notices.append(_CONVERTED)
         if run.printed:
             found.notices.append(_PRINTED)
-        found.notices += timing_notices(timing, 0.0 if by_clock else run.facts["empty_call_s"])
+        if not by_clock and (brief := near_empty_call(timing, run.facts["empty_call_s"])):
+            found.notices.append(brief)
     case = build_case(
         run.named, found, machine, timing, problem, result.ceilings_for(run.named.threads)
     )
@@ -112,14 +112,3 @@ def _timings(
     if "+graph" in run.method or by_clock.median_s < _MISSED_FACTOR * timing.median_s + _MISSED_S:
         return timing, by_clock, False
     return by_clock, None, True
-
-
-def withdraw_wrong_kernels(cases: Sequence[Case]) -> None:
-    """What was wrong at one shape may only have escaped notice at the others."""
-    wrong = {where_wrong(case): case for case in cases if case.status == "incorrect"}
-    for case in cases:
-        other = wrong.get(where_wrong(case))
-        if other and case.timing and all(each.code != "wrong_elsewhere" for each in case.warnings):
-            message = f"It was incorrect at {other.shape}, so it is not ranked at any shape."
-            case.warnings.append(Notice(code="wrong_elsewhere", message=message))
-            case.speedup = None

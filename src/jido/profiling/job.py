@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jido.analysis.operators import hold_against
 from jido.backends import BACKENDS, RUNNABLE
 from jido.dtypes import DEFAULT_DTYPES
 from jido.errors import JidoError, UsageError
-from jido.hardware.peaks import add_peaks
 from jido.hardware.scan import scan
 from jido.harness.files import PathLike
 from jido.harness.placement import CPU, Placement, choose_placements
@@ -26,7 +24,6 @@ from jido.profiling import replay, rows
 from jido.profiling.attribution import attribute
 from jido.profiling.live import Profiled
 from jido.profiling.trace_file import is_trace, read_trace
-from jido.schema.device import Device
 from jido.schema.machine import Scan
 from jido.schema.profile import ModelProfile, Operator, ProfileSettings
 from jido.schema.record import Notice
@@ -48,9 +45,6 @@ class ProfileJob:
     subject: Profiled | None
     """None where the result has its profile already."""
 
-    def derive(self) -> None:
-        """The rows get their replays at the end of `measure`, once all are timed."""
-
     def measure(self, session: Session) -> None:
         result = self.result
         session.announce("loading", lambda: max(_USUAL_S - session.elapsed_s, 5.0))
@@ -66,12 +60,7 @@ class ProfileJob:
         assert asked
         session.begin()
         if profile.is_local and profile.device == "cpu":
-            threads = result.settings.threads or result.machine.cpu.usable_cores
-            ensure_ceilings(session, threads)
-            if ceilings := result.ceilings_for(threads):
-                hold_against(profile.operators, ceilings)
-        elif not profile.from_trace and self.placement.device:
-            hold_against(profile.operators, self.placement.device)
+            ensure_ceilings(session, result.settings.threads or result.machine.cpu.usable_cores)
         wanted, why_not = replay.heaviest(profile), None
         if asked.replay is False or not (asked.replay or profile.is_local):
             why_not = "--no-replay was given" if asked.replay is False else _ELSEWHERE
@@ -162,7 +151,7 @@ def _of_trace(path: Path) -> ModelProfile:
     if not (passes := attribute(trace)):
         raise UsageError(f"{path} has no operator that took any time.")
     phases, operators = rows.make_rows(passes)
-    profile = ModelProfile(
+    return ModelProfile(
         model=path.name,
         backend=trace.engine,
         device=(trace.device_name or "a GPU") if trace.kernels else "cpu",
@@ -172,7 +161,3 @@ def _of_trace(path: Path) -> ModelProfile:
         phases=phases,
         operators=operators,
     )
-    if trace.kernels:
-        add_peaks([device := Device(vendor="unknown", name=trace.device_name)])
-        hold_against(operators, device)
-    return profile

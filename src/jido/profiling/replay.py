@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jido.analysis.comparison.ranking import Row
+from jido.analysis.derive.profile import add_replay_times
 from jido.analysis.grouping import grouped
-from jido.analysis.operators import add_replay_times
 from jido.config.suite import suite_text
 from jido.errors import JidoError, UsageError, failing_to
 from jido.harness.files import PathLike

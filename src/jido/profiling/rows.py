@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 
 from jido.analysis.grouping import grouped
-from jido.analysis.operators import MOST_PASSES_KEPT, OTHERS, add_shares
 from jido.profiling.attribution import PassTimes
 from jido.profiling.work import OperatorWork
-from jido.schema.profile import OUTSIDE, Operator, Phase
+from jido.schema.profile import MOST_PASSES_KEPT, OTHERS, OUTSIDE, Operator, Phase
 
 MAX_ROWS = 2000
 _MOST_LAYERS, _LEAST_LAYER_SHARE = 3, 0.15
@@ -38,11 +37,9 @@ def make_rows(
                 name=name,
                 total_s=sum(row.time_s for row in rows),
                 profiled_s=median(each.wall_s for each in own),
-                unprofiled_s=plain_s,
                 passes=len(own),
             )
         )
-    add_shares(operators)
     return phases, operators
 
 

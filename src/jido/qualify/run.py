@@ -6,9 +6,7 @@ from time import perf_counter
 
 from jido.analysis.health.node_checks import POST_FLIGHT, PRE_FLIGHT, Node
 from jido.analysis.health.set_up import problem_in
-from jido.analysis.health.verdict import health_of
 from jido.analysis.runbook import BY_NAME
-from jido.analysis.scoring.score import score
 from jido.errors import JidoError
 from jido.hardware.checkup import take_checkup
 from jido.harness.interpreters import interpreter_for
@@ -69,10 +67,6 @@ class QualifyJob:
             workers.stop()
             self._announce(session, "post-flight")
             self._post_flight(recorder)
-
-    def derive(self) -> None:
-        self.result.qualified.scores = score(self.result, self.result.qualified.scores.profile)
-        self.result.qualified.health = health_of(self.result)
 
     def _announce(self, session: Session, doing: str, planned_s: float = 0.0) -> None:
         due_s, later_s = perf_counter() + planned_s, self.left_s() - planned_s

@@ -113,5 +113,5 @@ class ServiceHealth(Record):
     service: str = "jido"
 
 
-class Problem(Record):
+class ErrorReply(Record):
     detail: str

@@ -8,6 +8,9 @@ from jido.schema.record import Notice, Record
 
 OUTSIDE, VIEWS = "outside operators", "views"
 """The two rows that are no kernel's time."""
+OTHERS = "all others"
+"""The row that sums those for which a profile has no room."""
+MOST_PASSES_KEPT = 50
 
 Seconds = Annotated[float, Field(ge=0, le=1e30)]
 Amount = Annotated[float, Field(ge=0, le=1e30)]

@@ -80,6 +80,15 @@ class Error(Record):
     max_abs: float | None = None
 
 
+class Work(Record):
+    """What one call does."""
+
+    flops: Annotated[float, Field(ge=0)]
+    bytes_moved: Annotated[int, Field(ge=0)]
+    max_saving: Positive = 1.0
+    """By how many times an algorithm may undercut `flops`."""
+
+
 class Case(Record):
     case_id: str
     op: str
@@ -89,6 +98,8 @@ class Case(Record):
     shape: str | None
     dims: list[str] | None = None
     """What the numbers of `shape` mean, for an operation that is not built in."""
+    work: Work | None = None
+    """As declared by an operation that is not built in."""
     params: dict[str, bool | int | float | str | None] = {}
     dtype: str | None
     count: Annotated[float, Field(ge=0, le=1e15)] | None = None
@@ -116,6 +127,8 @@ class Case(Record):
     """On a CPU, of the limit that `bound` names. On an accelerator, of the compute peak."""
     bound: Bound | None = None
     metrics: list[Metric] = []
+    baseline: str | None = None
+    """The label of the case that a kernel is to be compared with, at the same task."""
     speedup: Speedup | None = None
     peak_memory_bytes: int | None = None
     gpu_utilization_pct: float | None = None
@@ -134,6 +147,11 @@ class Case(Record):
     @property
     def failed(self) -> bool:
         return self.status not in ("ok", "unsupported", "skipped")
+
+    @property
+    def is_kernel(self) -> bool:
+        """It is a case of `jido run`, or a replay of `jido profile`."""
+        return not any(isinstance(self.params.get(key), str) for key in ("benchmark", "model"))
 
     @property
     def label(self) -> str:

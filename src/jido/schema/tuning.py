@@ -5,6 +5,9 @@ from typing import Literal
 from jido.schema.model import Quality
 from jido.schema.record import Notice, Record
 
+CONFIRMING_CALLS = 300
+"""The fewest by which a p99 counts as confirmed."""
+
 Standing = Literal["chosen", "not_chosen", "over_p99", "over_error", "unchecked"]
 
 

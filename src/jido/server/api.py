@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import ValidationError
 
-from jido.schema.api import Audit, Percentiles, Problem, Receipt, RunList, Verification
+from jido.schema.api import Audit, ErrorReply, Percentiles, Receipt, RunList, Verification
 from jido.schema.ornn import OrnnClaim
 from jido.schema.result import Kind
 from jido.server import archive, audit, intake, limits, ranking
@@ -28,7 +28,7 @@ _MEANINGS = {
 
 
 def _errors(*codes: int) -> dict[int | str, dict[str, Any]]:
-    return {code: {"model": Problem, "description": _MEANINGS[code]} for code in codes}
+    return {code: {"model": ErrorReply, "description": _MEANINGS[code]} for code in codes}
 
 
 def _takes(*models: str) -> dict[str, Any]:

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from jido.analysis import cpu_limits, rates
-from jido.analysis.operators import MOST_PASSES_KEPT
+from jido.analysis.derive import derive
 from jido.analysis.scoring.profiles import REFERENCE
 from jido.analysis.scoring.score import INDICES, grade_of, index
 from jido.schema.api import Audit, MetricDetail, Verification
 from jido.schema.ornn import OrnnClaim
+from jido.schema.profile import MOST_PASSES_KEPT
 from jido.schema.result import Result
 from jido.server import releases
-from jido.server.derive import derive_by_its_own_peaks, update_peaks
-from jido.server.derive.cases import has_own_operation
 from jido.server.differences import SCORE_TOLERANCE, Pair, agree, copied, mismatch, pairs
+from jido.server.facts import correct_facts, update_peaks
 
 _MOST_LISTED = 50
 
@@ -41,14 +41,21 @@ def audit(result: Result, claim: OrnnClaim | None = None) -> Audit:
     )
 
 
+def derive_today(result: Result) -> None:
+    """Leave in `result` what the server shows: all that follows by today's table of GPUs."""
+    update_peaks(result)
+    correct_facts(result)
+    derive(result)
+
+
 def _compared(result: Result) -> tuple[list[Pair], list[str]]:
     """A file's shares are held to the peaks that it states, and those peaks to today's."""
     claimed = copied(result)
-    update_peaks(result)
-    as_then = result if result.machine.devices == claimed.machine.devices else copied(claimed)
-    derive_by_its_own_peaks(result)
-    if as_then is not result:
-        derive_by_its_own_peaks(as_then)
+    derive_today(result)
+    as_then = result
+    if result.machine.devices != claimed.machine.devices:
+        correct_facts(as_then := copied(claimed))
+        derive(as_then)
         as_then.machine, as_then.qualification = result.machine, result.qualification
     health, notes = releases.allow_for_health(claimed, result) if result.qualification else ([], [])
     notes += releases.allow_for_peaks(claimed, result)
@@ -57,7 +64,7 @@ def _compared(result: Result) -> tuple[list[Pair], list[str]]:
 
 
 def _taken_on_trust(result: Result) -> Iterator[str]:
-    if any(case.timing and has_own_operation(case, result) for case in result.results):
+    if any(case.timing and rates.has_own_operation(case, result) for case in result.results):
         yield "The FLOPs of an operation that is not built in are taken on trust."
     if result.profile:
         yield "A profile's calls, and the work of operators that jido lacks, are taken on trust."

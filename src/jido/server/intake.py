@@ -22,8 +22,7 @@ from jido.schema.api import Audit
 from jido.schema.machine import Machine
 from jido.schema.result import SCHEMA_VERSION, Result
 from jido.server import limits
-from jido.server.audit import audit
-from jido.server.derive import derive
+from jido.server.audit import audit, derive_today
 from jido.server.limits import Unacceptable
 
 MAX_DEPTH = 200
@@ -113,7 +112,7 @@ def derived(body: bytes) -> Result:
     limits.check_result(result)
     if not report:
         with _computing():
-            derive(result)
+            derive_today(result)
     return result
 
 

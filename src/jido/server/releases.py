@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from math import log
 
 from jido.analysis.comparison.compare import despite_contention
-from jido.analysis.comparison.ranking import task_in_run
-from jido.analysis.grouping import grouped
+from jido.analysis.derive.speedups import is_withdrawn, with_baselines
 from jido.analysis.health.node_checks import Node
 from jido.analysis.health.verdict import health_of
 from jido.analysis.runbook import benchmark_named
 from jido.analysis.statistics import stats
 from jido.schema.qualification import Finding, Health
 from jido.schema.result import Case, Result, Verdict
-from jido.server.derive import PEAK_FIELDS
 from jido.server.differences import Pair
+from jido.server.facts import PEAK_FIELDS
 
+_ADDED_FIELDS = ("bound", "peak_share_pct", "work", "baseline")
 _PEAKS_MOVE_BY = 1.25
 _RANGES_MOVE_BY = 1.15
 _LASTING_FINDINGS = (
@@ -31,27 +31,29 @@ _LASTING_FINDINGS = (
 
 def allow_for_releases(claimed: Result, derived: Result) -> None:
     """Where `claimed` differs as an honest file may, give it the derived value."""
-    labelled = grouped(derived.results, lambda case: (task_in_run(case), case.label))
+    baselines = {id(case): other for case, other in with_baselines(derived.results, derived)}
     for stated, case in zip(claimed.results, derived.results, strict=True):
         # Releases have added figures, and a file that was saved again has them empty.
-        stated.bound = stated.bound or case.bound
-        stated.peak_share_pct = stated.peak_share_pct or case.peak_share_pct
+        for field in _ADDED_FIELDS:
+            setattr(stated, field, getattr(stated, field) or getattr(case, field))
         own = {each.name: each for each in stated.metrics}
         if len(own) == len(stated.metrics):
             stated.metrics = [*(own.pop(x.name, x) for x in case.metrics), *own.values()]
+        if is_withdrawn(case):  # The first release ranked a kernel that was wrong elsewhere.
+            stated.speedup = None
         if stated.speedup and case.speedup and stated.speedup.verdict != case.speedup.verdict:
-            baseline = labelled[task_in_run(case), case.speedup.baseline or ""][0]
-            if stated.speedup.verdict in _fair_verdicts(case, baseline, derived):
+            fair = _fair_verdicts(case, baselines[id(case)], derived)
+            if stated.speedup.verdict in fair:
                 stated.speedup.verdict = case.speedup.verdict
     if claimed.tuning and derived.tuning:
-        # Each confirmation times the baseline again, and the file keeps only the last timing.
+        # jido 0.1 kept the baseline's last timing, which may not be that from beside the choice.
         others = [x for x in derived.tuning.candidates if x.confirmed and x.standing != "chosen"]
         if others and derived.tuning.max_p99_s:
             claimed.tuning.gain = derived.tuning.gain
 
 
 def _fair_verdicts(case: Case, baseline: Case, result: Result) -> Iterator[Verdict]:
-    """A verdict also depends on how many cases were planned, and on the release's caution."""
+    """Releases differ in how they count comparisons, and in their caution."""
     assert case.speedup
     method, settings = case.speedup.method or "", result.settings
     if case is baseline or method not in baseline.timings:

@@ -13,11 +13,11 @@ _NEAR_EMPTY_FACTOR = 10
 
 
 def timing_notices(timing: Timing, empty_call_s: float) -> list[Notice]:
-    found = (_drift(timing), few_samples(timing), _near_empty_call(timing, empty_call_s))
+    found = (drift(timing), few_samples(timing), near_empty_call(timing, empty_call_s))
     return [notice for notice in found if notice]
 
 
-def _drift(timing: Timing) -> Notice | None:
+def drift(timing: Timing) -> Notice | None:
     """A trend, not a spell or a step: each third of the rounds lies well beyond the last."""
     rounds = kept(timing.rounds)
     if len(rounds) < _MIN_DRIFT_ROUNDS:
@@ -50,7 +50,7 @@ def few_samples(timing: Timing, option: str = "--iterations") -> Notice | None:
     )
 
 
-def _near_empty_call(timing: Timing, empty_call_s: float) -> Notice | None:
+def near_empty_call(timing: Timing, empty_call_s: float) -> Notice | None:
     if timing.median_s >= _NEAR_EMPTY_FACTOR * empty_call_s:
         return None
     return Notice(

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from jido.analysis.candidates import repeated_from
-from jido.analysis.rates import throughput
+from jido.analysis.derive.tuning import candidate_of
 from jido.errors import UsageError
 from jido.harness.group import WorkerGroup
 from jido.harness.placement import Placement
@@ -17,12 +16,12 @@ from jido.models.original import Original
 from jido.models.run import require_a_measurement
 from jido.models.sources import Source
 from jido.models.tuning.prober import EngineProber
-from jido.models.tuning.search import CONFIRMING_CALLS, SetupSearch
+from jido.models.tuning.search import SetupSearch
 from jido.models.tuning.space import Family, Setup, space_of
 from jido.schema.machine import Scan
 from jido.schema.record import Notice
 from jido.schema.result import Case, Result
-from jido.schema.tuning import Candidate, Standing, Tuning
+from jido.schema.tuning import Candidate, Tuning
 from jido.wording import some
 
 _CONFIRMING_S = 30.0
@@ -58,15 +57,12 @@ class TuneJob:
         self.space = space_of(original, placement, result.settings, found)
         self.chosen: Forward | None = None
         self._limits, self._placement = result.settings.model.tune, placement
-        self._confirmed: list[Setup] = []
+        self._confirmed: dict[Setup, Case] = {}
 
     def engine(self, family: Family) -> ModelEngine:
         settings, cpu = self.result.settings, self.result.machine.cpu
         source = self.original.source
         return ModelEngine(source, family.who, family.dtype, settings, cpu, own_inputs=self._own)
-
-    def derive(self) -> None:
-        """Its cases come from different rounds, so none has a speed-up."""
 
     def require_a_measurement(self) -> None:
         require_a_measurement(self.result.results)
@@ -97,16 +93,16 @@ class TuneJob:
                     bool(self._placement.device),
                 )
                 search.run(compiling_is_optional=not settings.mode)
-                self._conclude(search, prober)
+                self._conclude(session, search, prober)
             finally:
                 self.original.close()
 
-    def _conclude(self, search: SetupSearch, prober: EngineProber) -> None:
-        baseline = next((setup for setup, case in prober.cases.items() if case.timing), None)
-        choice, gains = self._confirm(search, prober, baseline)
+    def _conclude(self, session: Session, search: SetupSearch, prober: EngineProber) -> None:
+        choice = self._confirm(search, prober)
+        session.add(list(prober.cases.values()), replacing=0)
         self.chosen = prober.forwards[choice] if choice else None
         candidates = {
-            setup: self._candidate(setup, case, self._standing(case, setup == choice, prober))
+            setup: self._candidate(setup, case, prober)
             for setup, case in prober.cases.items()
             if case.timing
         }
@@ -116,17 +112,14 @@ class TuneJob:
             max_p99_s=self._limits.max_p99_s,
             max_error=DEFAULT_MAX_ERROR if limit is None else limit,
             choice=candidates[choice] if choice else None,
-            baseline=candidates.get(baseline) if baseline else None,
-            gain=gains.get(choice) if choice else None,
-            candidates=sorted(candidates.values(), key=lambda each: -each.samples_per_s),
+            candidates=list(candidates.values()),
             notices=list(self._notices(search.cut_short or prober.cut_short, prober, choice)),
         )
 
-    def _confirm(
-        self, search: SetupSearch, prober: EngineProber, baseline: Setup | None
-    ) -> tuple[Setup | None, dict[Setup, float]]:
+    def _confirm(self, search: SetupSearch, prober: EngineProber) -> Setup | None:
         """Each failure shows how long the tail is, which the next one is then chosen for."""
-        limit_s, gains = self._limits.max_p99_s, dict[Setup, float]()
+        baseline = next((setup for setup, case in prober.cases.items() if case.timing), None)
+        limit_s, in_turns = self._limits.max_p99_s, dict[Setup, Case]()
         order, barely = search.ranked(), None
         while len(self._confirmed) < _MOST_CONFIRMATIONS:
             order = [each for each in order if each not in self._confirmed]
@@ -138,42 +131,29 @@ class TuneJob:
                 order = sorted(hopes, key=lambda each: search.scores[each].call_s)
             if not order:
                 break
-            self._confirmed.append(setup := order[0])
-            case = prober.confirm(setup, baseline)
+            setup = order[0]
+            self._confirmed[setup] = case = prober.confirm(setup, baseline)
             if not (case.timing and prober.is_exact_enough(case)):
                 continue
-            if baseline and prober.cases[baseline].timing:
-                gains[setup] = _rate(case) / _rate(prober.cases[baseline])
             p99_s = case.timing.p99_s
             if not limit_s or p99_s * _MARGIN <= limit_s:
-                return setup, gains
-            barely = barely or (setup if p99_s <= limit_s else None)
+                return setup
+            if not barely and p99_s <= limit_s:
+                barely, in_turns = setup, {x: prober.cases[x] for x in (setup, baseline) if x}
             tail = p99_s / search.scores[setup].call_s
             order = search.ranked(tail * _MARGIN) or ([] if barely else search.ranked(tail))
-        return barely, gains
+        # Later tries timed the baseline again. The gain needs its timing from beside the choice.
+        prober.cases.update(in_turns)
+        return barely
 
-    def _standing(self, case: Case, chosen: bool, prober: EngineProber) -> Standing:
-        assert case.timing
-        if chosen:
-            return "chosen"
-        if not prober.is_exact_enough(case):
-            return "over_error" if case.error else "unchecked"
-        limit_s = self._limits.max_p99_s
-        return "over_p99" if limit_s and case.timing.p99_s > limit_s else "not_chosen"
-
-    def _candidate(self, setup: Setup, case: Case, standing: Standing) -> Candidate:
-        repeated = repeated_from(case)
-        return Candidate(
-            **repeated,
-            mode=setup.family.who.backend_mode,
-            dtype=setup.family.dtype,
-            threads=setup.threads,
-            streams=setup.streams,
-            batch=setup.batch,
-            device=self._placement.id,
-            standing=standing,
-            confirmed=setup in self._confirmed and repeated["samples"] >= CONFIRMING_CALLS,
-        )
+    def _candidate(self, setup: Setup, case: Case, prober: EngineProber) -> Candidate:
+        """With what only the search knows of it. Its standing is settled when it is saved."""
+        candidate = candidate_of(case)
+        candidate.mode, candidate.threads = setup.family.who.backend_mode, setup.threads
+        candidate.confirmed = self._confirmed.get(setup) is case
+        if prober.is_exact_enough(case):
+            candidate.standing = "not_chosen"
+        return candidate
 
     def _notices(
         self, cut_short: bool, prober: EngineProber, choice: Setup | None
@@ -200,9 +180,3 @@ class TuneJob:
             )
             yield Notice(code="first_step", message=message)
         yield from case.warnings if case else ()
-
-
-def _rate(case: Case) -> float:
-    rate = throughput(case)
-    assert rate
-    return rate

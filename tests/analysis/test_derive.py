@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,9 +10,12 @@ import pytest
 import jido
 from jido.analysis.derive import derive
 from jido.analysis.derive.older_files import recover_facts
+from jido.analysis.figures import figures_of
 from jido.analysis.gpu_limits import known_by_name
 from jido.hardware.peaks import add_peaks
+from jido.harness.cases import Observed, build_case
 from jido.harness.session import execute
+from jido.ops import OPERATIONS, Problem
 from jido.schema.device import Device
 from jido.schema.result import Result, Work
 from jido.schema.settings import OpFile
@@ -30,13 +34,12 @@ def against_numpy(backend, time_s, **fields):
 
 
 def with_own_operation():
-    own = {"op": "mine", "built_in": False, "work": WORK, "device": "cpu", "threads": 2}
+    """It has taken the name of matmul."""
+    own = {"built_in": False, "work": WORK, "device": "cpu", "threads": 2}
     cases = [
         against_numpy(backend, time_s, timing=timing(rounds(time_s, noise=0)), **own)
         for backend, time_s in (("numpy", 0.04), ("pytorch", 0.02))
     ]
-    for each in cases:
-        each.case_id = each.case_id.replace("matmul", "mine")
     run = result(*cases, op=[OpFile(path="mine.py", sha256="0")])
     run.ceilings = [CEILINGS]
     derive(run)
@@ -72,6 +75,27 @@ def test_a_users_operation_has_the_rates_of_the_work_that_it_declares():
     assert (fast.tflops, fast.metrics[0].value) == (pytest.approx(0.1), pytest.approx(0.4))
     assert (fast.peak_share_pct, fast.bound) == (50, "compute")
     assert (fast.speedup.ratio, fast.speedup.baseline) == (pytest.approx(2), "numpy")
+
+
+def test_a_case_records_the_work_of_a_users_operation_only():
+    matmul = OPERATIONS["matmul"]
+    problem = Problem(replace(matmul, flops=lambda **size: 5000), (8, 8, 8), "fp32")
+    for built_in, flops in ((False, 5000), (True, None)):
+        named = case(built_in=built_in)
+        built = build_case(named, Observed(), result().machine, named.timing, problem)
+        assert (built.work and built.work.flops) == flops
+        assert built.tflops * 1e12 * built.timing.median_s == pytest.approx(flops or 1024)
+
+
+def test_a_users_operation_is_in_no_leaderboard_under_a_built_in_name():
+    run = with_own_operation()
+    for each in run.results:
+        each.shape = OPERATIONS["matmul"].shapes[-1]
+    run.machine.cpu.model = "A CPU"
+    assert figures_of(run) == {}
+    for each in run.results:
+        each.built_in = True
+    assert list(figures_of(run).values()) != []
 
 
 def test_one_case_cannot_declare_more_work_than_the_others():

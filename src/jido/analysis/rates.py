@@ -25,8 +25,10 @@ def parse_dims(shape: str | None) -> tuple[int, ...]:
 
 
 def operation_of(case: Case) -> Operation | None:
-    """None for one that is not built in. Only the default ones' names were never a user's."""
-    return OPERATIONS.get(case.op) if case.built_in or case.op in DEFAULT_OPERATIONS else None
+    """None for one that is not built in."""
+    # Where a file does not say, it is from when no user's operation could have a default's name.
+    built_in = case.op in DEFAULT_OPERATIONS if case.built_in is None else case.built_in
+    return OPERATIONS.get(case.op) if built_in else None
 
 
 def problem_of(case: Case) -> Problem | None:

@@ -20,14 +20,14 @@ from jido.backends import BUILT_IN, NO_TELEMETRY, THREAD_VARIABLES
 from jido.hardware.cpu import read_cpu
 from jido.hardware.host import LiveHost
 from jido.harness.implementation import Implementation
-from jido.harness.pool import Pool, prepare_request
+from jido.harness.pool import Pool
 from jido.harness.process import Failure
+from jido.harness.reference import Workload
 from jido.harness.sampler import Sampler
 from jido.ops import OPERATIONS, Problem
-from jido.ops.check import judge
-from jido.ops.draw import draw_trial
 from jido.timing.blocks import Block
 from jido.wire import Message
+from jido.worker.buffers import HOST
 
 LIMIT_S = 300
 ROWS = [
@@ -38,7 +38,7 @@ ROWS = [
 ]
 
 
-def jido_sampler(worker, trial):
+def jido_sampler(worker, workload):
     """Prepare, check and warm one case. All the worker's requests are here."""
 
     def ask(kind, **fields):
@@ -49,9 +49,9 @@ def jido_sampler(worker, trial):
         return Block(fields["samples_s"], fields["waited_s"])
 
     ask("release")
-    worker.ask(prepare_request(trial), LIMIT_S)
-    if fault := judge(ask("call").arrays, trial).fault:
-        raise SystemExit(f"{trial.problem.op.name} is wrong: {fault}")
+    worker.ask(workload.preparing(), LIMIT_S)
+    if fault := workload.judge(0, HOST, ask("call").fields["outputs"]).fault:
+        raise SystemExit(f"{workload.problem.op.name} is wrong: {fault}")
     return Sampler(
         time_block, ask("warm_until_steady", limit_s=0.1).fields["per_call_s"], 1, LIMIT_S
     )
@@ -84,16 +84,18 @@ def plain_loops(backend, mode, threads):
             process.kill()
 
 
-def cell(worker, loop_s, op, shape, pairs):
+def cell(pool, worker, loop_s, op, shape, pairs):
     name, _, form = op.partition(":")
     dtype, backward = "int8" if form == "int8" else "fp32", form == "backward"
     problem = Problem(OPERATIONS[name], tuple(map(int, shape.split("x"))), dtype, {}, backward)
+    workload = Workload(pool.references, problem)
     try:
-        sampler = jido_sampler(worker, draw_trial(problem))
+        sampler = jido_sampler(worker, workload)
     except Failure as failure:
         if failure.status != "unsupported":
             raise
         return ""
+    workload.release()
     times = [
         (loop_s(op, shape), statistics.median(sampler.take(number).samples_s))
         for number in range(pairs)
@@ -133,7 +135,7 @@ def main():
             pool.use_threads(asked.threads)
             worker = pool.worker(Implementation(backend, backend, variant=mode))
             cells = [
-                cell(worker, loop_s, op, shape, asked.pairs) if has(backend, op) else ""
+                cell(pool, worker, loop_s, op, shape, asked.pairs) if has(backend, op) else ""
                 for op, shape in cases
             ]
         show(f"{backend}:{mode}", cells)

@@ -22,10 +22,10 @@ import jido
 from jido.backends import plugins
 from jido.dtypes import DEFAULT_DTYPES, DTYPES, native_on_cpu
 from jido.harness.implementation import Implementation
-from jido.harness.pool import Pool, prepare_request
+from jido.harness.pool import Pool
 from jido.harness.process import Failure, Worker
+from jido.harness.reference import Workload
 from jido.ops import DEFAULT_OPERATIONS, OPERATIONS, Problem
-from jido.ops.draw import draw_trial
 from jido.schema.result import Result
 from jido.wire import Message
 
@@ -96,10 +96,15 @@ def result(backend: str, tmp_path_factory: pytest.TempPathFactory) -> Result:
 
 
 @pytest.fixture(scope="module")
-def worker(backend: str) -> Iterator[Worker]:
+def pool(backend: str) -> Iterator[Pool]:
     with Pool(jido.scan().machine.cpu, _LIMIT_S) as pool:
         pool.use_threads(1)
-        yield pool.worker(Implementation(backend, backend), 0)
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def worker(backend: str, pool: Pool) -> Worker:
+    return pool.worker(Implementation(backend, backend), 0)
 
 
 def test_listing_it_imports_neither_its_framework_nor_its_adapter(backend: str) -> None:
@@ -159,9 +164,9 @@ def test_the_imported_version_is_the_installed_one(result: Result, backend: str)
     assert imported.version.split("+")[0] == str(listed.version).split("+")[0]
 
 
-def test_one_thread_means_one_core_and_the_work_is_waited_for(worker: Worker) -> None:
+def test_one_thread_means_one_core_and_the_work_is_waited_for(worker: Worker, pool: Pool) -> None:
     problem = Problem(OPERATIONS["matmul"], (1024, 1024, 1024), "fp32")
-    worker.ask(prepare_request(draw_trial(problem)), _LIMIT_S)
+    worker.ask(Workload(pool.references, problem).preparing(), _LIMIT_S)
     cpu_s, start = worker.cpu_s(), time.perf_counter()
     request = Message("time_block", {"samples": 10, "calls": 1, "settle_s": 0})
     samples = worker.ask(request, _LIMIT_S).fields["samples_s"]
@@ -170,12 +175,13 @@ def test_one_thread_means_one_core_and_the_work_is_waited_for(worker: Worker) ->
     assert problem.flops / min(samples) < 5e12
 
 
-def test_an_unknown_operation_is_unsupported(worker: Worker, tmp_path: Path) -> None:
+def test_an_unknown_operation_is_unsupported(worker: Worker, pool: Pool, tmp_path: Path) -> None:
     """Each has the operands of a known one, so an adapter that guesses would succeed."""
     (file := tmp_path / "renamed.py").write_text(_RENAMED_OPERATIONS)
     for name, op in DEFAULT_OPERATIONS.items():
         shape = tuple(map(int, op.shapes[0].split("x")))
-        trial = draw_trial(Problem(replace(op, name=f"not_{name}"), shape, "fp32"))
+        problem = Problem(replace(op, name=f"not_{name}"), shape, "fp32")
+        request = Workload(pool.references, problem, str(file)).preparing()
         with pytest.raises(Failure) as raised:
-            worker.ask(prepare_request(trial, str(file)), _LIMIT_S)
+            worker.ask(request, _LIMIT_S)
         assert raised.value.status == "unsupported", raised.value.reason

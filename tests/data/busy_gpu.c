@@ -6,14 +6,18 @@
  * STANDIN_PID_SHIFT  added to the ids that NVML gives, as when it is asked from a container
  * STANDIN_EXCLUSIVE  set: one process at a time
  * STANDIN_NO_GRAPHS  set: every capture fails
+ * STANDIN_IPC        how CUDA IPC goes wrong: "no_handle", "refused", "crash" or "zeros"
  */
 #include <fcntl.h>
+#include <stddef.h>
 #include <sys/mman.h>
 #include <time.h>
 
-enum { SLOTS = 64, OUT_OF_MEMORY = 2, UNAVAILABLE = 46, CAPTURE_FAILED = 901 };
+enum { SLOTS = 64, PAGE = 4096 };
 typedef void (*Work)(void);
 typedef struct { double warm_s; int launches; Work work; } Graph;
+/* The page before an allocation. `opened_by` has the process in each slot that holds it open. */
+typedef struct { size_t bytes; int owner, file, opened_by[SLOTS]; } Allocation;
 typedef struct { double busy_until; struct { int pid; size_t bytes; } slots[SLOTS]; } Shared;
 
 static int own_slot, cache_is_cold;
@@ -57,13 +61,24 @@ void standin_launch(double warm_s, Work work) {
     cache_is_cold = 0, pending = work;
 }
 
-int cuGetErrorString(int code, const char **out) {
-    *out = code == OUT_OF_MEMORY ? "out of memory" : code == UNAVAILABLE ? "device is busy" : "no capture";
+static void compute_pending(void) {
+    if (pending && now() >= timeline) pending(), pending = NULL;
+}
+static int ipc_is(const char *how) { return getenv("STANDIN_IPC") && !strcmp(getenv("STANDIN_IPC"), how); }
+static Allocation *allocation_of(CUdeviceptr memory) { return (Allocation *)(memory - PAGE); }
+static Allocation *mapped(int file, size_t bytes) {
+    return mmap(NULL, PAGE + bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+}
+
+CUresult cuGetErrorString(CUresult code, const char **out) {
+    *out = code == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory"
+         : code == CUDA_ERROR_DEVICE_UNAVAILABLE ? "device is busy"
+         : code == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED ? "no capture" : "operation not supported";
     return 0;
 }
-int cuDevicePrimaryCtxRetain(void **out, int device) {
+CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) {
     for (int slot = 0; slot < SLOTS; slot++)
-        if (lives(slot) && getenv("STANDIN_EXCLUSIVE")) return UNAVAILABLE;
+        if (lives(slot) && getenv("STANDIN_EXCLUSIVE")) return CUDA_ERROR_DEVICE_UNAVAILABLE;
     for (;; own_slot++) {
         int holder = shared()->slots[own_slot].pid;
         if (!lives(own_slot) && __sync_bool_compare_and_swap(&shared()->slots[own_slot].pid, holder, getpid())) break;
@@ -71,49 +86,106 @@ int cuDevicePrimaryCtxRetain(void **out, int device) {
     shared()->slots[own_slot].bytes = 0;
     return 0;
 }
-int cuCtxSetCurrent(void *context) { return 0; }
-int cuCtxSynchronize(void) {
+CUresult cuCtxSetCurrent(CUcontext context) { return 0; }
+CUresult cuCtxSynchronize(void) {
     while (now() < timeline) if (timeline - now() > 3e-4) usleep(100);
     return 0;
 }
-int cuMemGetInfo_v2(size_t *free, size_t *total) {
+CUresult cuMemGetInfo_v2(size_t *free, size_t *total) {
     *total = (size_t)gpus[0].mib << 20, *free = *total - used();
     return 0;
 }
-int cuMemAlloc_v2(size_t **out, size_t bytes) {
-    if (used() + bytes > (size_t)gpus[0].mib << 20) return OUT_OF_MEMORY;
-    size_t *block = malloc(bytes + 16);
-    shared()->slots[own_slot].bytes += *block = bytes;
-    *out = block + 2;
+CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t bytes) {
+    if (used() + bytes > (size_t)gpus[0].mib << 20) return CUDA_ERROR_OUT_OF_MEMORY;
+    int file = memfd_create("gpu", 0);
+    ftruncate(file, PAGE + bytes);
+    Allocation *block = mapped(file, bytes);
+    *block = (Allocation){bytes, getpid(), file};
+    shared()->slots[own_slot].bytes += bytes;
+    *out = (CUdeviceptr)block + PAGE;
     return 0;
 }
-int cuMemFree_v2(size_t *memory) { shared()->slots[own_slot].bytes -= memory[-2]; free(memory - 2); return 0; }
-int cuMemcpyHtoD_v2(void *to, void *from, size_t bytes) { memcpy(to, from, bytes); return 0; }
-int cuMemcpyDtoH_v2(void *to, void *from, size_t bytes) {
-    if (pending && now() >= timeline) pending(), pending = NULL;
-    memcpy(to, from, bytes);
+/* CUDA leaves it undefined what happens if memory is freed while another process has it open. */
+CUresult cuMemFree_v2(CUdeviceptr memory) {
+    Allocation *block = allocation_of(memory);
+    for (int slot = 0; slot < SLOTS; slot++)
+        if (block->opened_by[slot] && !kill(block->opened_by[slot], 0)) abort();
+    shared()->slots[own_slot].bytes -= block->bytes;
+    close(block->file);
+    munmap(block, PAGE + block->bytes);
     return 0;
 }
-int cuMemsetD32Async(void *to, unsigned value, size_t words, void *stream) {
+CUresult cuIpcGetMemHandle(CUipcMemHandle *out, CUdeviceptr memory) {
+    if (ipc_is("no_handle")) return CUDA_ERROR_NOT_SUPPORTED;
+    memset(out, 0, sizeof *out);
+    memcpy(out, allocation_of(memory), offsetof(Allocation, opened_by));
+    return 0;
+}
+CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *out, CUipcMemHandle handle, unsigned flags) {
+    Allocation named;
+    char path[64];
+    memcpy(&named, &handle, offsetof(Allocation, opened_by));
+    if (ipc_is("crash")) raise(SIGSEGV);
+    if (ipc_is("refused") || named.owner == getpid()) return CUDA_ERROR_INVALID_CONTEXT;
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", named.owner, named.file);
+    int file = ipc_is("zeros") ? memfd_create("other", 0) : open(path, O_RDWR);
+    if (file < 0) return CUDA_ERROR_INVALID_HANDLE;
+    ftruncate(file, PAGE + named.bytes);
+    Allocation *block = mapped(file, named.bytes);
+    close(file);
+    block->bytes = named.bytes, block->opened_by[own_slot] = getpid();
+    *out = (CUdeviceptr)block + PAGE;
+    return 0;
+}
+CUresult cuIpcCloseMemHandle(CUdeviceptr memory) {
+    Allocation *block = allocation_of(memory);
+    block->opened_by[own_slot] = 0;
+    munmap(block, PAGE + block->bytes);
+    return 0;
+}
+CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void *from, size_t bytes) {
+    memcpy((void *)to, from, bytes);
+    return 0;
+}
+CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t bytes) {
+    compute_pending();
+    memcpy(to, (void *)from, bytes);
+    return 0;
+}
+CUresult cuMemcpyDtoD_v2(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
+    return cuMemcpyDtoH_v2((void *)to, from, bytes);
+}
+/* On a stream it empties the cache, and only its time matters. */
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t words, CUstream stream) {
+    for (size_t word = 0; !stream && word < words; word++) ((unsigned *)to)[word] = value;
     advance(3e-4), cache_is_cold = 1;
     return 0;
 }
-int cuStreamCreate(void **out, unsigned flags) { *out = &timeline; return 0; }
-int cuEventCreate(double **out, unsigned flags) { *out = calloc(1, sizeof(double)); return 0; }
-int cuEventRecord(double *event, void *stream) { *event = advance(0); return 0; }
-int cuEventElapsedTime(float *out, double *start, double *end) {
-    *out = (*end - *start) * 1e3;
-    return now() < *end ? 600 : 0;
+CUresult cuStreamCreate(CUstream *out, unsigned flags) { *out = (CUstream)&timeline; return 0; }
+CUresult cuEventCreate(CUevent *out, unsigned flags) { *out = calloc(1, sizeof(double)); return 0; }
+CUresult cuEventRecord(CUevent event, CUstream stream) { *(double *)event = advance(0); return 0; }
+/* Drivers keep the first version of this call and of cuDeviceGetUuid, which the header renames. */
+#undef cuEventElapsedTime
+CUresult cuEventElapsedTime(float *out, CUevent start, CUevent end) {
+    *out = (*(double *)end - *(double *)start) * 1e3;
+    return now() < *(double *)end ? CUDA_ERROR_NOT_READY : 0;
 }
-int cuStreamBeginCapture_v2(void *stream, int mode) { capturing = calloc(1, sizeof(Graph)); return 0; }
-int cuStreamEndCapture(void *stream, Graph **out) {
-    *out = capturing, capturing = NULL;
-    return getenv("STANDIN_NO_GRAPHS") ? CAPTURE_FAILED : 0;
+CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
+    capturing = calloc(1, sizeof(Graph));
+    return 0;
 }
-int cuGraphInstantiateWithFlags(Graph **out, Graph *graph, unsigned long long flags) { *out = graph; return 0; }
-int cuGraphDestroy(Graph *graph) { return 0; }
-int cuGraphExecDestroy(Graph *graph) { free(graph); return 0; }
-int cuGraphLaunch(Graph *graph, void *stream) {
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *out) {
+    *out = (CUgraph)capturing, capturing = NULL;
+    return getenv("STANDIN_NO_GRAPHS") ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : 0;
+}
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *out, CUgraph graph, unsigned long long flags) {
+    *out = (CUgraphExec)graph;
+    return 0;
+}
+CUresult cuGraphDestroy(CUgraph graph) { return 0; }
+CUresult cuGraphExecDestroy(CUgraphExec graph) { free(graph); return 0; }
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    Graph *graph = (Graph *)executable;
     for (int launch = 0; launch < graph->launches; launch++) standin_launch(graph->warm_s, graph->work);
     return 0;
 }

@@ -9,6 +9,8 @@
  *
  * busy_gpu.c, included at the end, makes one of them run work.
  */
+#define _GNU_SOURCE
+#include <cuda.h>
 #include <nvml.h>
 #include <signal.h>
 #include <stdio.h>
@@ -132,11 +134,12 @@ nvmlReturn_t nvmlDeviceGetAttributes_v2(nvmlDevice_t g, nvmlDeviceAttributes_t *
     return g->is_slice ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
-int cuInit(unsigned flags) { FAULT("cuda") load(); return getenv("STANDIN_CUDA") ? 0 : 100; }
-int cuDeviceGetCount(int *out) { *out = strlen(getenv("STANDIN_CUDA")); return 0; }
-int cuDeviceGet(int *out, int ordinal) { *out = getenv("STANDIN_CUDA")[ordinal] - '0'; return 0; }
-int cuDeviceGetUuid(unsigned char *out, int device) { out[0] = gpus[device].bus; return 0; }
-int cuDeviceGetAttribute(int *out, int attribute, int device) {
+CUresult cuInit(unsigned flags) { FAULT("cuda") load(); return getenv("STANDIN_CUDA") ? 0 : 100; }
+CUresult cuDeviceGetCount(int *out) { *out = strlen(getenv("STANDIN_CUDA")); return 0; }
+CUresult cuDeviceGet(int *out, int ordinal) { *out = getenv("STANDIN_CUDA")[ordinal] - '0'; return 0; }
+#undef cuDeviceGetUuid
+CUresult cuDeviceGetUuid(CUuuid *out, CUdevice device) { out->bytes[0] = gpus[device].bus; return 0; }
+CUresult cuDeviceGetAttribute(int *out, CUdevice_attribute attribute, CUdevice device) {
     struct nvmlDevice_st *g = &gpus[device];
     switch (attribute) {
         case 13: *out = g->rated * 1000; return 0;

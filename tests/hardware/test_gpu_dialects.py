@@ -16,7 +16,8 @@ from jido.backends import pytorch, torch_device
 from jido.backends.adapter import Accelerator, NoDevice, Target
 from jido.backends.onnx_graphs import make_model
 from jido.dtypes import native_on_gpu
-from jido.harness.pool import prepare_request
+from jido.ops.lookup import fields_of
+from jido.worker.reference import ReferenceServer
 from jido.ops import OPERATIONS, Problem, formulated
 from jido.ops.check import judge
 from jido.ops.draw import draw_trial
@@ -146,14 +147,17 @@ def test_what_a_graph_reads_outlives_new_activations(calls):
 
 
 def test_a_graph_is_captured_again_after_another_shape_has_run():
-    server, queue = KernelServer(), Graphs()
+    server, reference, queue = KernelServer(), ReferenceServer(), Graphs()
     target = {"device": "cpu", "threads": 1, "native_dtypes": None, "mode": "eager"}
     server.open(Message("open", {"backend": "numpy", "target": target}))
     server.adapter.accelerator = Accelerator(queue=queue)
     captures = []
     for slot, size in ((1, 8), (2, 5)):
-        trial = draw_trial(Problem(OPERATIONS["matmul"], (size,) * 3, "fp32"))
-        server.prepare(prepare_request(trial, slot=slot))
+        order = {**fields_of(Problem(OPERATIONS["matmul"], (size,) * 3, "fp32")), "slot": slot}
+        wishes = dict.fromkeys(("users_code", "is_users", "on_pytorch"), False)
+        reference.load(Message("load", {**order, **wishes}))
+        shared = reference.share(Message("share", {"slot": slot, "number": 0, "memory": "host"}))
+        server.prepare(Message("prepare", {**order, "buffers": shared.fields}))
         if slot == 1:
             server.arm(Message("arm", {"slot": 1, "graph": True, "calls": 1}))
         for _ in range(2):

@@ -26,8 +26,10 @@ H100 = "NVIDIA H100 80GB HBM3|1b|2330|81559|9|0|132|128|1980|1980|2619|5120|16|0
 
 
 def build_libraries(folder):
-    (header,) = (file.locate() for file in files("nvidia-nvml-dev") if file.name == "nvml.h")
-    build = ["gcc", "-shared", "-fPIC", "-w", f"-I{header.parent}", DATA / "nvidia_standin.c"]
+    headers = {"nvidia-nvml-dev": "nvml.h", "nvidia-cuda-runtime": "cuda.h"}
+    found = (x for package, name in headers.items() for x in files(package) if x.name == name)
+    includes = [f"-I{header.locate().parent}" for header in found]
+    build = ["gcc", "-O1", "-shared", "-fPIC", "-w", *includes, DATA / "nvidia_standin.c"]
     subprocess.run([*build, "-o", folder / "libnvidia-ml.so.1"], check=True)
     shutil.copy(folder / "libnvidia-ml.so.1", folder / "libcuda.so.1")
     return folder

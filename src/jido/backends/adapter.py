@@ -8,6 +8,7 @@ from jido.dtypes import Array
 from jido.ops import Problem
 from jido.ops.programs import Bind as Bind
 from jido.ops.programs import Launch as Launch
+from jido.ops.programs import Layout
 from jido.ops.programs import Program as Program
 from jido.ops.programs import Target as Target
 from jido.ops.programs import Unsupported as Unsupported
@@ -48,6 +49,22 @@ class Allocator:
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """How a framework's arrays meet CUDA memory that other processes can open.
+
+    With it, `place` and `overwrite` also take a `DeviceArray`, and no value crosses to the host.
+    """
+
+    as_device_array: Callable[[Any, Layout | None], Any]
+    """An array with its axes in that order, contiguous, and in float32 unless it holds integers.
+
+    It gives None for anything that is not on the device.
+    """
+    equal: Callable[[Any, Any], bool]
+    """Of two `DeviceArray`s of one shape and type."""
+
+
+@dataclass(frozen=True)
 class Accelerator:
     """What a framework offers for measuring work on a device."""
 
@@ -56,6 +73,7 @@ class Accelerator:
     """The stream that its calls go to. Without one, only the synchronised clock is read."""
     allow_tf32: Callable[[bool], object] = _nothing
     """Called before every case, a user's kernel included."""
+    sharing: Sharing | None = None
 
 
 class Adapter(Protocol):

@@ -8,7 +8,9 @@ import ctypes
 import math
 import sys
 import weakref
+from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -18,6 +20,9 @@ from jido.backends.adapter import Allocator, Launch
 from jido.dtypes import Array, host_type, pack, unpack
 
 _CAPTURE_THREAD_LOCAL = 1
+_IPC_LAZY_PEER_ACCESS = 1
+# A smaller allocation would share its block, and so its mapping, with others.
+_IPC_BLOCK_BYTES = 2 << 20
 
 
 @cache
@@ -63,6 +68,11 @@ def _allocate(owner: object, size: int) -> int:
     return pointer.value
 
 
+def _copy_from_host(target: int, host: Array) -> None:
+    _call("cuMemcpyHtoD_v2", c_uint64(target), c_void_p(host.ctypes.data), c_size_t(host.nbytes))
+    synchronize()
+
+
 class RawBuffer:
     """An array on the GPU, of any NumPy dtype."""
 
@@ -74,17 +84,11 @@ class RawBuffer:
         return self._pointer
 
     def write(self, values: Array) -> "RawBuffer":
-        host = np.ascontiguousarray(values, self._element)
-        source, size = c_void_p(host.ctypes.data), c_size_t(host.nbytes)
-        _call("cuMemcpyHtoD_v2", c_uint64(self._pointer), source, size)
-        synchronize()
+        _copy_from_host(self._pointer, np.ascontiguousarray(values, self._element))
         return self
 
     def read(self) -> Array:
-        host = np.empty(self.shape, self._element)
-        target, size = c_void_p(host.ctypes.data), c_size_t(host.nbytes)
-        _call("cuMemcpyDtoH_v2", target, c_uint64(self._pointer), size)
-        return host
+        return DeviceArray(self._pointer, tuple(self.shape), self._element, self).on_host()
 
 
 class Buffer(RawBuffer):
@@ -99,6 +103,96 @@ class Buffer(RawBuffer):
 
     def read(self) -> Array:
         return unpack(super().read(), self._dtype)
+
+
+@dataclass(frozen=True)
+class DeviceArray:
+    """A contiguous array in the GPU's memory, which any framework can take without a copy."""
+
+    pointer: int
+    stored_shape: tuple[int, ...]
+    dtype: "np.dtype[Any]"
+    owner: object
+    """What keeps the memory alive."""
+    axes: tuple[int, ...] | None = None
+    """The order in which its axes are wanted."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored_shape[at] for at in self.axes or range(len(self.stored_shape)))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.stored_shape) * self.dtype.itemsize
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Of its elements in one row."""
+        form = {"shape": (math.prod(self.stored_shape),), "typestr": self.dtype.str}
+        return {**form, "data": (self.pointer, False), "version": 3, "strides": None}
+
+    def transpose(self, axes: Sequence[int]) -> "DeviceArray":
+        return replace(self, axes=tuple(axes))
+
+    def on_host(self) -> Array:
+        host = np.empty(self.stored_shape, self.dtype)
+        target, size = c_void_p(host.ctypes.data), c_size_t(host.nbytes)
+        _call("cuMemcpyDtoH_v2", target, c_uint64(self.pointer), size)
+        return host.transpose(self.axes) if self.axes else host
+
+    def rolled(self, shift: int) -> "DeviceArray":
+        """A copy whose elements have moved on by that many places, as in `numpy.roll`."""
+        copy = RawBuffer(self.stored_shape, self.dtype)
+        tail = shift * self.dtype.itemsize % max(self.nbytes, 1)
+        _copy_on_device(copy.data_ptr() + tail, self.pointer, self.nbytes - tail)
+        _copy_on_device(copy.data_ptr(), self.pointer + self.nbytes - tail, tail)
+        return replace(self, pointer=copy.data_ptr(), owner=copy)
+
+
+def _copy_on_device(target: int, source: int, size: int) -> None:
+    if size:
+        synchronize()
+        _call("cuMemcpyDtoD_v2", c_uint64(target), c_uint64(source), c_size_t(size))
+        synchronize()
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+
+
+class IpcBuffer:
+    """Memory that other processes on this GPU open by its `key`. Without one, it is allocated."""
+
+    def __init__(self, size: int, key: str | None = None) -> None:
+        self.size, handle = size, _IpcHandle()
+        if key is None:
+            self._pointer = _allocate(self, math.ceil(size / _IPC_BLOCK_BYTES) * _IPC_BLOCK_BYTES)
+            _call("cuIpcGetMemHandle", byref(handle), c_uint64(self._pointer))
+        else:
+            pointer, handle = c_uint64(), _IpcHandle.from_buffer_copy(bytes.fromhex(key))
+            _call("cuIpcOpenMemHandle_v2", byref(pointer), handle, _IPC_LAZY_PEER_ACCESS)
+            self._pointer = pointer.value
+        self.key = bytes(handle).hex()
+
+    def close(self) -> None:
+        """In a process that opened it."""
+        synchronize()
+        _call("cuIpcCloseMemHandle", c_uint64(self._pointer))
+
+    def array(self, offset: int, shape: Sequence[int], dtype: str) -> DeviceArray:
+        return DeviceArray(self._pointer + offset, tuple(shape), np.dtype(dtype), self)
+
+    def write(self, offset: int, values: "Array | DeviceArray") -> None:
+        if isinstance(values, DeviceArray):
+            _copy_on_device(self._pointer + offset, values.pointer, values.nbytes)
+        else:
+            _copy_from_host(self._pointer + offset, np.ascontiguousarray(values))
+
+    def clear(self, size: int) -> None:
+        ones, words = ctypes.c_uint(0xFFFFFFFF), c_size_t(size // 4)
+        synchronize()
+        _call("cuMemsetD32Async", c_uint64(self._pointer), ones, words, c_void_p())
+        synchronize()
 
 
 class CudaQueue:

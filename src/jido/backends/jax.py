@@ -16,14 +16,16 @@ from jido.backends.adapter import (
     Launch,
     NoDevice,
     Program,
+    Sharing,
     Target,
     calling,
     split_backward,
 )
+from jido.backends.cuda_driver import DeviceArray
 from jido.backends.first_call import with_first_call
 from jido.dtypes import DTYPES, SPELLINGS, WHOLE_TYPES, Array
 from jido.ops import Problem, formulated
-from jido.ops.programs import arranged, as_function, flattened
+from jido.ops.programs import Layout, arranged, as_function, flattened
 
 _DTYPES = {
     "fp32": jnp.float32,
@@ -81,6 +83,27 @@ def _allow_tf32(allowed: bool) -> None:
     jax.config.update("jax_default_matmul_precision", "tensorfloat32" if allowed else "highest")
 
 
+def _rearranged(array: Any, shape: tuple[int, ...], axes: Layout | None, dtype: Any) -> Any:
+    """A copy. One compiled step costs less than a step for each change."""
+    return jnp.array(arranged(array.reshape(shape), axes), dtype, copy=True)
+
+
+_copy = jax.jit(_rearranged, static_argnums=(1, 2, 3))
+
+
+def _as_device_array(device: Any, result: Any, axes: Layout | None) -> DeviceArray | None:
+    if not (isinstance(result, jax.Array) and jnp.issubdtype(result.dtype, jnp.floating)):
+        return None
+    if result.devices() != {device}:
+        return None
+    copy = _copy(result, result.shape, axes, jnp.float32).block_until_ready()
+    return DeviceArray(copy.unsafe_buffer_pointer(), copy.shape, np.dtype(np.float32), copy)
+
+
+def _equal(a: DeviceArray, b: DeviceArray) -> bool:
+    return bool(jnp.array_equal(jnp.asarray(a), jnp.asarray(b), equal_nan=True))
+
+
 class Adapter:
     version = jax.__version__
 
@@ -96,9 +119,18 @@ class Adapter:
             raise NoDevice(f"JAX has no {target.device} device: {error}") from error
         _allow_tf32(False)
         # Its allocator's peak cannot be reset, so memory comes from the compiler.
-        self.accelerator = None if target.device == "cpu" else Accelerator(allow_tf32=_allow_tf32)
+        sharing = Sharing(partial(_as_device_array, self._device), _equal)
+        accelerator = Accelerator(
+            None, None, _allow_tf32, sharing if target.device == "cuda" else None
+        )
+        self.accelerator = None if target.device == "cpu" else accelerator
 
-    def place(self, values: Array, dtype: str) -> Any:
+    def place(self, values: Array | DeviceArray, dtype: str) -> Any:
+        if isinstance(values, DeviceArray) and values.dtype == np.float32:
+            form = values.stored_shape, values.axes, _DTYPES[dtype]
+            return _copy(jnp.asarray(values), *form).block_until_ready()
+        if isinstance(values, DeviceArray):
+            values = values.on_host()  # JAX has no 64-bit integers unless it is told to.
         # JAX may borrow a host buffer, so it gets one of its own.
         host = values.astype(_DTYPES[dtype], order="C")
         return jax.device_put(host, self._device).block_until_ready()

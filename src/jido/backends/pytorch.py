@@ -25,7 +25,7 @@ from jido.dtypes import DTYPES, WHOLE_TYPES, Array
 from jido.ops import Problem, formulated
 from jido.ops.programs import as_function, flattened
 
-_DTYPES = {
+TYPES = {
     "fp32": torch.float32,
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
@@ -107,9 +107,9 @@ class Adapter:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.dtypes = target.offered(_DTYPES)
+        self.dtypes = target.offered(TYPES)
         self.device = torch_device.find_device(target)
-        self.types = {**_DTYPES, **(_GFX942_DTYPES if target.architecture == "gfx942" else {})}
+        self.types = {**TYPES, **(_GFX942_DTYPES if target.architecture == "gfx942" else {})}
         torch.set_num_threads(target.threads)
         torch_device.allow_tf32(False)
         torch.set_grad_enabled(False)
@@ -121,7 +121,7 @@ class Adapter:
         return self.overwrite(array, values, dtype)
 
     def overwrite(self, array: Any, values: Array, dtype: str) -> Any:
-        return array.copy_(torch.from_numpy(values))
+        return array.copy_(torch_device.as_tensor(values))
 
     def fetch(self, result: Any) -> Array:
         tensor = torch.as_tensor(result).detach().cpu()

@@ -4,9 +4,14 @@ import os
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
-from jido.backends.adapter import Accelerator, Allocator, Launch, NoDevice, Target
+from jido.backends.adapter import Accelerator, Allocator, Launch, NoDevice, Sharing, Target
+from jido.backends.cuda_driver import DeviceArray
+from jido.dtypes import Array
+from jido.ops.gaps import same
+from jido.ops.programs import Layout
 
 _TYPES = {"cpu": "cpu", "cuda": "cuda", "rocm": "cuda", "xpu": "xpu", "metal": "mps"}
 
@@ -81,6 +86,29 @@ def allow_tf32(allowed: bool) -> None:
     torch.backends.cudnn.allow_tf32 = allowed
 
 
+def as_tensor(values: Array | DeviceArray) -> Any:
+    """Of the same memory."""
+    if not isinstance(values, DeviceArray):
+        return torch.from_numpy(values)
+    tensor = torch.as_tensor(values, device="cuda").view(values.stored_shape)
+    return tensor.permute(values.axes) if values.axes else tensor
+
+
+def as_device_array(result: Any, axes: Layout | None = None) -> DeviceArray | None:
+    if not (type(result) in (torch.Tensor, torch.nn.Parameter) and result.is_cuda):
+        return None
+    if result.is_complex() or result.layout != torch.strided:
+        return None
+    tensor = result.detach().permute(axes) if axes else result.detach()
+    tensor = (tensor.float() if tensor.is_floating_point() else tensor).contiguous().resolve_neg()
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    return DeviceArray(tensor.data_ptr(), tuple(tensor.shape), dtype, tensor)
+
+
+def _equal(a: DeviceArray, b: DeviceArray) -> bool:
+    return same(as_tensor(a), as_tensor(b))
+
+
 def accelerator(device: Any, target: Target) -> Accelerator | None:
     if device.type == "cpu":
         return None
@@ -93,4 +121,5 @@ def accelerator(device: Any, target: Target) -> Accelerator | None:
     allocator = Allocator(
         module.max_memory_allocated, module.reset_peak_memory_stats, module.empty_cache
     )
-    return Accelerator(allocator, TorchQueue(device, target.flush_bytes), allow_tf32)
+    sharing = Sharing(as_device_array, _equal) if target.device == "cuda" else None
+    return Accelerator(allocator, TorchQueue(device, target.flush_bytes), allow_tf32, sharing)

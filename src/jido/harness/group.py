@@ -96,8 +96,10 @@ class WorkerGroup(Generic[Owner]):
         self.pids: set[int] = set()
         """Of every process started so far."""
         self.ended_cpu_s = 0.0
-        self._spec_of, self._tick, self._solitary = spec_of, tick, solitary
+        self._spec_of, self.tick, self._solitary = spec_of, tick, solitary
         self._workers: dict[tuple[Owner, int], Worker] = {}
+        self._placements: dict[tuple[Owner, int], Placement] = {}
+        self._opening: dict[tuple[Owner, int], WorkerSpec] = {}
 
     def __enter__(self: Group) -> Group:
         return self
@@ -110,14 +112,20 @@ class WorkerGroup(Generic[Owner]):
         """One item for each live worker."""
         return [owner for (owner, _), worker in self._workers.items() if worker.alive]
 
+    def count_on(self, placement: Placement) -> int:
+        workers = self._workers.items()
+        return sum(each.alive and self._placements[key] is placement for key, each in workers)
+
     def has_started(self, number: int) -> bool:
         """Whether any owner has a worker of that number."""
         return any(own == number for _, own in self._workers)
 
     def cpu_s(self) -> float:
         """All the CPU time that this run has used, to tell it from other programs'."""
-        live = sum(worker.cpu_s() for worker in self._workers.values())
-        return process_time() + self.ended_cpu_s + live
+        return process_time() + self.workers_cpu_s()
+
+    def workers_cpu_s(self) -> float:
+        return self.ended_cpu_s + sum(worker.cpu_s() for worker in self._workers.values())
 
     def waited_s(self) -> float:
         """How long the live workers have waited for a core."""
@@ -128,14 +136,28 @@ class WorkerGroup(Generic[Owner]):
         self.start([(owner, number)])
         if owner in self.broken:
             raise self.broken[owner]
+        self._workers[owner, number].tick = self.tick
         return self._workers[owner, number]
 
     def start(self, wanted: Iterable[tuple[Owner, int]]) -> None:
         """Start whichever of these are not running. Their imports run side by side."""
-        fresh = [key for key in wanted if not (key in self._workers and self._workers[key].alive)]
-        for batch in [[key] for key in fresh] if self._solitary else [fresh]:
-            if any(owner not in self.broken for owner, _ in batch):
-                self._start(batch)
+        keys = list(wanted)
+        for batch in [[key] for key in keys] if self._solitary else [keys]:
+            self.launch(batch)
+            self._finish_opening()
+
+    def launch(self, wanted: Iterable[tuple[Owner, int]]) -> None:
+        """Let them import in the background. `start` waits for them."""
+        for key in wanted:
+            if key[0] in self.broken or (key in self._workers and self._workers[key].alive):
+                continue
+            if self._solitary:
+                self.stop()
+            with self._giving_up(key[0]):
+                self._spawn(key, spec := self._spec_of(*key))
+                if spec.opening:
+                    self._workers[key].submit(spec.opening)
+                    self._opening[key] = spec
 
     def stop(self, *owners: Owner) -> None:
         """The workers of these owners, or else all."""
@@ -146,18 +168,22 @@ class WorkerGroup(Generic[Owner]):
         self, requests: Mapping[tuple[Owner, int], Message], limit_s: float
     ) -> dict[tuple[Owner, int], Outcome]:
         """Have running workers answer at the same time, within one limit."""
-        workers = {key: self._workers[key] for key in requests}
-        polls = 0
+        for key, request in requests.items():
+            self._workers[key].submit(request)
+        return self._collect(requests, limit_s)
+
+    def _collect(
+        self, keys: Iterable[tuple[Owner, int]], limit_s: float
+    ) -> dict[tuple[Owner, int], Outcome]:
+        workers, polls = {key: self._workers[key] for key in keys}, 0
 
         def poll() -> None:
             nonlocal polls
             polls += 1
             for worker in workers.values():
                 worker.enforce_memory_limit()
-            self._tick()
+            self.tick()
 
-        for key, worker in workers.items():
-            worker.submit(requests[key])
         outcomes: dict[tuple[Owner, int], Outcome] = {}
         for key, worker in workers.items():
             try:
@@ -167,22 +193,11 @@ class WorkerGroup(Generic[Owner]):
                 outcomes[key] = hung if failure.status == "timeout" else failure
         return outcomes
 
-    def _start(self, batch: Iterable[tuple[Owner, int]]) -> None:
-        if self._solitary:
-            self.stop()
-        specs: dict[tuple[Owner, int], WorkerSpec] = {}
-        for key in (key for key in batch if key[0] not in self.broken):
-            with self._giving_up(key[0]):
-                specs[key] = self._spec_of(*key)
-                self._spawn(key, specs[key])
-        openings = {
-            key: each.opening
-            for key, each in specs.items()
-            if each.opening and key[0] not in self.broken
-        }
+    def _finish_opening(self) -> None:
+        specs, self._opening = self._opening, {}
         turns = math.ceil(len(specs) / max(self.cpu.usable_cores, 1))
         limit_s = turns * max((each.limit_s for each in specs.values()), default=0)
-        for key, opened in self.ask_all(openings, limit_s).items():
+        for key, opened in self._collect(specs, limit_s).items():
             if key[0] not in self.broken:
                 if isinstance(opened, Message):
                     self.facts[key[0]] = opened.fields
@@ -208,13 +223,13 @@ class WorkerGroup(Generic[Owner]):
             **spec.variables,
         }
         worker = Worker(spec.python, variables, spec.server, spec.rank, spec.cores)
-        worker.tick = self._tick
         room = free_bytes() // spec.sharing
         worker.memory_limit_bytes = memory_limit_bytes(spec.placement, room)
-        self._workers[key] = worker
+        self._workers[key], self._placements[key] = worker, spec.placement
         self.pids.add(worker.pid)
 
     def _end(self, key: tuple[Owner, int]) -> None:
+        self._opening.pop(key, None)
         if worker := self._workers.pop(key, None):
             worker.close()
             self.ended_cpu_s += worker.cpu_s()

@@ -9,7 +9,7 @@ from jido.hardware.environments import python_of
 from jido.hardware.host import run_tool
 from jido.hardware.interpreter import measured_python
 from jido.harness.implementation import Implementation
-from jido.schema.machine import Environment
+from jido.schema.machine import Environment, Software
 
 log = logging.getLogger("jido")
 
@@ -36,6 +36,33 @@ def by_provider(implementation: Implementation) -> list[Implementation]:
         replace(implementation, provider=name)
         for name in found[: 1 if implementation.kernel else None]
     ]
+
+
+def reaching(
+    implementations: list[Implementation], environment: Environment
+) -> list[Implementation]:
+    """Without those whose build is known not to reach their device. The result says why."""
+    kept = []
+    for each in implementations:
+        software = environment.backends[each.backend]
+        if each.is_named or each.env or not (reason := _wrong_build(each, software)):
+            kept.append(each)
+        elif each.place not in (software.devices or {}):
+            software.devices = {**(software.devices or {}), each.place: reason}
+            remedy = f"jido setup {each.backend} installs a build that can"
+            log.warning("%s cannot use %s: %s; %s.", each.backend, each.place, reason, remedy)
+    return kept
+
+
+def _wrong_build(implementation: Implementation, software: Software) -> str | None:
+    kind, provider = implementation.placement.kind, implementation.provider
+    if kind == "cpu":
+        return None
+    if provider and provider not in _installed_providers(implementation.python):
+        return f"this build has no provider for {kind}"
+    if software.build and not software.build.startswith(kind):
+        return f"it is built for {software.build}"
+    return None
 
 
 @cache

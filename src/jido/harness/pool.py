@@ -1,7 +1,9 @@
 """The workers that run kernels. One counts as started once it has got a small product right."""
 
+import logging
+from collections.abc import Iterable
 from dataclasses import asdict, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from jido.backends import BACKENDS
@@ -10,12 +12,18 @@ from jido.harness.group import START_LIMIT_S, Outcome, WorkerGroup, WorkerSpec, 
 from jido.harness.implementation import Implementation
 from jido.harness.placement import CPU
 from jido.harness.process import Failure, Unavailable, Worker
+from jido.harness.reference import References, Workload
 from jido.ops import OPERATIONS, Problem
-from jido.ops.check import Trial, judge
-from jido.ops.draw import draw_trial
 from jido.schema.machine import Cpu
 from jido.wire import Message
+from jido.worker.buffers import HOST
 
+log = logging.getLogger("jido")
+
+PROBE = Problem(OPERATIONS["matmul"], (256, 256, 256), "fp32")
+"""Large enough to start a framework's thread pool, so no case is charged for that."""
+
+_IPC_LIMIT_S = 60.0
 _MIN_KERNEL_IMPORT_S = 30.0
 
 
@@ -27,28 +35,47 @@ class WrongBuild(Unreachable):
     """Another build of the backend may reach it."""
 
 
-def prepare_request(trial: Trial, op_file: str | None = None, **more: Any) -> Message:
-    problem = trial.problem
-    rest = problem.dtype, dict(problem.params), problem.backward, problem.upstream_shapes
-    op = {"op": problem.op.name, "op_file": op_file, "module": problem.op.module}
-    return Message(
-        "prepare", {**op, "shape": problem.shape, "problem": rest, **more}, trial.operands
-    )
-
-
-@cache
-def probe_trial(dtype: str = "fp32") -> Trial:
-    """Large enough to start a framework's thread pool, so no case is charged for that."""
-    return draw_trial(Problem(OPERATIONS["matmul"], (256, 256, 256), dtype))
+class _NoIpc(Failure):
+    """The worker failed its self-test through CUDA IPC, and may yet pass it through the host."""
 
 
 class Pool(WorkerGroup[Implementation]):
     def __init__(
-        self, cpu: Cpu, timeout_s: float, solitary: bool = False, warm_cache: bool = False
+        self,
+        cpu: Cpu,
+        timeout_s: float,
+        solitary: bool = False,
+        warm_cache: bool = False,
+        references: References | None = None,
     ) -> None:
         super().__init__(cpu, self._launch, solitary=solitary)
         self._timeout_s, self._warm_cache = timeout_s, warm_cache
-        self.threads = cpu.usable_cores
+        self.threads, self.references = cpu.usable_cores, references or References(cpu)
+        self._probes: dict[str, Workload] = {}
+        self._without_ipc: set[Implementation] = set()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+        self.references.stop()
+
+    def probe(self, dtype: str = "fp32") -> Workload:
+        if dtype not in self._probes:
+            self._probes[dtype] = Workload(self.references, replace(PROBE, dtype=dtype))
+        return self._probes[dtype]
+
+    def memory_for(self, implementation: Implementation, workload: Workload) -> str:
+        shares = self.facts[implementation]["shares_cuda"] and not implementation.command
+        return workload.memory_for(shares and implementation not in self._without_ipc)
+
+    def start(self, wanted: Iterable[tuple[Implementation, int]]) -> None:
+        super().start(keys := list(wanted))
+        retried = [owner for owner, failure in self.broken.items() if isinstance(failure, _NoIpc)]
+        for owner in retried:
+            reason = self.broken.pop(owner).reason
+            log.warning("%s gets its operands through the host: %s", owner.label, reason)
+            self._without_ipc.add(owner)
+        if retried:
+            super().start(key for key in keys if key[0] in retried)
 
     def use_threads(self, threads: int) -> None:
         if threads != self.threads:
@@ -85,18 +112,23 @@ class Pool(WorkerGroup[Implementation]):
             kind = Unreachable if opened.fields["declined"] else WrongBuild
             raise kind("skipped", opened.fields["no_device"])
         # Accelerators may compute fp32 in TF32 or fp16, and some have nothing else.
-        trial = probe_trial("fp16" if implementation.placement.device else "fp32")
+        probe, memory = self.probe("fp16" if implementation.placement.device else "fp32"), HOST
         try:
             or_raise(opened)
-            for request in (Message("release"), prepare_request(trial), Message("call")):
-                reply = worker.ask(request, START_LIMIT_S)
-            if fault := judge(reply.arrays, trial).fault:
+            memory = self.memory_for(implementation, probe)
+            limit_s = START_LIMIT_S if memory == HOST else _IPC_LIMIT_S
+            for request in (Message("release"), probe.preparing(memory), Message("call")):
+                reply = worker.ask(request, limit_s)
+            if fault := probe.judge(0, memory, reply.fields["outputs"]).fault:
                 raise Failure("incorrect", f"it got a small matmul wrong: {fault}")
+            worker.ask(Message("release"), limit_s)
         except Failure as failure:
-            raise Unavailable("skipped", failure.reason) from failure
+            raise (Unavailable if memory == HOST else _NoIpc)(
+                "skipped", failure.reason
+            ) from failure
         if implementation.is_users and not implementation.solutions:
             self._load_users_code(implementation, worker)
-        worker.ask(Message("release"), START_LIMIT_S)
+            worker.ask(Message("release"), START_LIMIT_S)
 
     def _load_users_code(self, implementation: Implementation, worker: Worker) -> None:
         kernel, command = implementation.kernel, implementation.command

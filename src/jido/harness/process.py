@@ -20,6 +20,7 @@ from jido.hardware import cgroup
 from jido.hardware.host import LiveHost
 from jido.schema.result import Status
 from jido.wire import Message
+from jido.worker import buffers
 
 if sys.platform == "linux":
     import fcntl
@@ -190,6 +191,7 @@ class Worker:
         with suppress(subprocess.TimeoutExpired):  # One that is stuck in a driver cannot die.
             self._process.wait(10.0)
         self.alive = False
+        buffers.remove_files(self.pid)
         self._requests.put(None)
 
     def _signal(self, number: int) -> None:

@@ -4,15 +4,13 @@ from collections.abc import Hashable, Sequence
 from time import perf_counter
 
 from jido.hardware import telemetry
-from jido.hardware.telemetry import GpuSample, Monitor
-from jido.harness.disturbance import Watch
 from jido.harness.group import START_LIMIT_S
-from jido.harness.pool import Pool
 from jido.harness.process import Failure
 from jido.harness.sampler import DEVICE_RHYTHM
+from jido.harness.scheduler import Scheduler
 from jido.kernels.budget import Budget
 from jido.kernels.case_run import CaseRun, StartOver
-from jido.kernels.plan import CONTEXT_BYTES, Plan
+from jido.kernels.plan import Plan
 from jido.schema.record import Notice
 from jido.timing.device import Load
 from jido.wire import Message
@@ -20,8 +18,6 @@ from jido.wire import Message
 # By work, not by time, so that a case is timed the same way by every backend and in every run.
 _GRAPH_BELOW_FLOPS = 2e9
 _CALLS_IN_A_WARM_GRAPH = 32
-_SAMPLING_S = 0.03
-_USABLE_SHARE = 0.8
 
 _HOST_COPIES = Notice(
     code="host_copies",
@@ -32,22 +28,10 @@ _HOST_COPIES = Notice(
 class AcceleratorTiming:
     rhythm = DEVICE_RHYTHM
 
-    def __init__(self, plan: Plan, pool: Pool, budget: Budget, monitor: Monitor) -> None:
-        self._plan, self._pool, self._budget, self._monitor = plan, pool, budget, monitor
-        self.watch = Watch(pool.cpu_s, self._disturbance)
+    def __init__(self, plan: Plan, budget: Budget, scheduler: Scheduler) -> None:
+        self._plan, self._budget, self._scheduler = plan, budget, scheduler
         self._uncapturable: dict[Hashable, str] = {}
         """It lasts for the run, since each failed capture costs a worker."""
-
-    def _disturbance(self, start_s: float, end_s: float) -> str | None:
-        samples = self._monitor.between(start_s - _SAMPLING_S, end_s + _SAMPLING_S)
-        if any((sample.reasons or 0) & telemetry.THERMAL_SLOWDOWN for sample in samples):
-            return "thermal_slowdown"
-        if any((sample.reasons or 0) & telemetry.HARDWARE_SLOWDOWN for sample in samples):
-            return "hardware_slowdown"
-        return "other_tenant" if self._has_tenant(samples) else None
-
-    def _has_tenant(self, samples: Sequence[GpuSample]) -> bool:
-        return telemetry.has_tenant(samples, self._pool.pids, len(self._pool.running))
 
     def fit_together(self, runs: Sequence[CaseRun]) -> bool:
         plan, placement = self._plan, self._plan.placement
@@ -55,10 +39,7 @@ class AcceleratorTiming:
             return False
         if not placement.memory_bytes or len(runs) == 1 == plan.processes:
             return True
-        workers = len(plan.implementations) * plan.processes
-        held = workers * (CONTEXT_BYTES + placement.flush_bytes)
-        needed = sum(run.who.device_bytes(run.task.problem) for run in runs)
-        return held + needed <= _USABLE_SHARE * placement.memory_bytes
+        return sum(run.who.device_bytes(run.task.problem) for run in runs) <= plan.device_room
 
     def before_timing(self, run: CaseRun) -> None:
         if run.who.command:
@@ -85,20 +66,18 @@ class AcceleratorTiming:
         run.method = armed.fields["events"] or armed.fields["clock"]
         run.clock_method = armed.fields["events"] and armed.fields["clock"]
 
-    def after_round(self) -> None:
-        """The host's calibration kernel says nothing of a device."""
-
     def after_timing(self, run: CaseRun) -> None:
         """Run the case alone, for its power draw."""
-        solo_s, now_s, device = self._budget.solo_s, perf_counter(), self._plan.placement.device
-        recent, sampler = self._monitor.between(now_s - 1, now_s), run.found.sampler
-        alone = recent and not self._has_tenant(recent) and not run.who.command
+        solo_s = self._budget.solo_s if self._plan.reads_power(run.task) else 0.0
+        scheduler, now_s, device = self._scheduler, perf_counter(), self._plan.placement.device
+        recent, sampler = scheduler.monitor.between(now_s - 1, now_s), run.found.sampler
+        alone = recent and not scheduler.has_tenant(recent) and not run.who.command
         if not (sampler and solo_s and alone and device and device.is_whole) or self._budget.spent:
             return
         request = Message("keep_busy", {"seconds": solo_s, "per_call_s": sampler.per_call_s})
         load = Load(**run.ask(request, solo_s).fields)
-        samples = self._monitor.between(load.began_s, load.ended_s)
-        if self._has_tenant(samples):
+        samples = scheduler.monitor.between(load.began_s, load.ended_s)
+        if scheduler.has_tenant(samples):
             return
         case, draw = run.named, telemetry.steady_draw(samples, load.began_s)
         case.gpu_utilization_pct, case.gpu_temperature_c = draw.utilization_pct, draw.temperature_c

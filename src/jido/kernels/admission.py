@@ -9,9 +9,8 @@ from jido.harness.group import memory_limit_bytes
 from jido.harness.process import Failure
 from jido.kernels.budget import BUDGET_SPENT, Budget, seconds_text
 from jido.kernels.case_run import CaseRun
-from jido.kernels.plan import parent_bytes, reference_bytes
+from jido.kernels.plan import Plan
 from jido.ops import Problem
-from jido.ops.draw import draw_trial
 from jido.schema.machine import Cpu
 from jido.wording import REFERENCE_FAILED, SMALLEST_SHAPE_ONLY
 
@@ -19,8 +18,8 @@ _SCOUT_FACTOR = 4
 
 
 class Admission:
-    def __init__(self, budget: Budget, cpu: Cpu) -> None:
-        self._budget, self._cpu = budget, cpu
+    def __init__(self, plan: Plan, budget: Budget, cpu: Cpu) -> None:
+        self._plan, self._budget, self._cpu = plan, budget, cpu
         self._hung: dict[Hashable, str] = {}
         self._not_native: dict[Hashable, tuple[Failure, float | None]] = {}
         """By kind of case: why its larger shapes are left out, and the seconds for a FLOP."""
@@ -36,9 +35,9 @@ class Admission:
         run.check_support()
         if run.kind in self._hung:
             raise Failure("timeout", f"not tried, since it hung at {self._hung[run.kind]}")
-        needed = run.who.needs_bytes(problem)
-        if (most := max(needed, reference_bytes(problem))) > room:
-            total = (most + parent_bytes(problem)) / 2**30
+        needed, (kept, briefly) = run.who.needs_bytes(problem), self._plan.reference_bytes(run.task)
+        if (most := max(needed, briefly)) > room:
+            total = (most + kept) / 2**30
             reason = f"it would need about {total:,.1f} GiB of memory, which is more than is free"
             raise Failure("skipped", f"{reason}; use a smaller --shape, or fewer backends")
         run.memory_limit_bytes = memory_limit_bytes(run.who.placement, room, needed) + held
@@ -96,8 +95,7 @@ class Admission:
             problem.op, parse_shape(problem.op.shapes[0]) or (), problem.dtype, {}, problem.backward
         )
         if problem.flops > _SCOUT_FACTOR * small.flops:
-            trial = draw_trial(small)
             # The case itself will meet any fault, and report it.
-            with suppress(Failure), run.beside(trial) as scout:
-                call_s = min(scout.check_call(trial) for _ in range(2))
+            with suppress(Failure), run.beside(small) as scout:
+                call_s = min(scout.check_call() for _ in range(2))
                 self._budget.learn(run.kind, small.flops, call_s)

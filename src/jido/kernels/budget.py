@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from time import perf_counter
 
 from jido.harness.sampler import MIN_ROUNDS
+from jido.harness.scheduler import TimeLeft
 from jido.schema.settings import Settings
 
 BUDGET_SPENT = "the budget was spent; raise --budget, or go on with --resume"
@@ -15,8 +16,8 @@ _DEFAULT_CASES = 180
 _DEFAULT_PER_CASE_S = 0.2
 _LEAST_ALLOWANCE_S = 0.1
 _MODULE_CASE_S = 0.6
-_DEVICE_PER_CASE_S = 2.5
-_LEAST_DEVICE_ALLOWANCE_S = 0.6
+_DEVICE_PER_CASE_S = 0.5
+_LEAST_DEVICE_ALLOWANCE_S = 0.3
 _MOST_ALLOWANCE_S = 2.0
 _PATIENCE_S = 4.0
 _START_S = 5.0
@@ -56,23 +57,30 @@ class Budget:
         cases: int,
         clock: Callable[[], float] = perf_counter,
         accelerator: bool = False,
+        powered: int = 0,
     ) -> None:
+        """`powered` of the cases also run alone on an accelerator, for their power draw."""
         self._settings, self._clock = settings, clock
         self._started = clock()
         per_case_s = _DEVICE_PER_CASE_S if accelerator else _DEFAULT_PER_CASE_S
+        wanted = accelerator and not (settings.no_power or settings.check_only)
+        needed_s = per_case_s * cases + (SOLO_S * powered if wanted else 0)
         self.total_s = settings.budget_s or max(
-            _DEFAULT_S + _DEFAULT_PER_CASE_S * max(cases - _DEFAULT_CASES, 0), per_case_s * cases
+            _DEFAULT_S + _DEFAULT_PER_CASE_S * max(cases - _DEFAULT_CASES, 0), needed_s
         )
         self._least_s = _LEAST_DEVICE_ALLOWANCE_S if accelerator else _LEAST_ALLOWANCE_S
-        wanted = accelerator and not (settings.no_power or settings.check_only)
-        self.solo_s = SOLO_S if wanted and self.total_s >= per_case_s * cases else 0.0
-        """How long each case runs alone, for its power draw."""
-        self._cases = self._cases_left = max(cases, 1)
+        self.solo_s = SOLO_S if wanted and self.total_s >= needed_s else 0.0
+        """How long such a case runs alone."""
+        self._mean_solo_s = self.solo_s * powered / max(cases, 1)
+        self.time_left = TimeLeft(cases, clock)
         self._patience_s = _PATIENCE_S
         self._seconds_per_flop: dict[Hashable, tuple[float, float]] = {}
         self.workers_start_s = 0.0
         """How long the workers of the first pass took to start."""
-        self._work_began_s = 0.0
+
+    @property
+    def _cases(self) -> int:
+        return self.time_left.cases
 
     @property
     def elapsed_s(self) -> float:
@@ -88,8 +96,9 @@ class Budget:
 
     @property
     def share_s(self) -> float:
-        """What each remaining case may take, preparation included."""
-        return max(self.total_s - self.elapsed_s, 0) / max(self._cases_left, 1)
+        """What each remaining case may take, preparation included and its power draw not."""
+        each_s = (self.total_s - self.elapsed_s) / max(self.time_left.unfinished, 1)
+        return max(each_s - self._mean_solo_s, 0)
 
     @property
     def patience_s(self) -> float:
@@ -107,23 +116,19 @@ class Budget:
 
     def begin_work(self, cases: int) -> None:
         """Once the workers have started, and it is known which backends take part."""
-        self._cases = self._cases_left = max(cases, 1)
-        self._work_began_s = self.elapsed_s
+        self.time_left = TimeLeft(cases, self._clock)
 
     def finish(self, cases: int, contended: bool) -> None:
-        self._cases_left -= cases
+        self.time_left.finish(cases)
         # Waiting out a neighbour that never leaves would cost every task the full patience.
         self._patience_s = self._patience_s / 2 if contended else _PATIENCE_S
 
     def expected_s(self) -> float:
-        """The time left: the plan at first, then more and more the pace so far."""
-        planned = min(self.share_s, self.allowance_s(self.share_s) * 1.1 + self.solo_s)
-        done = self._cases - self._cases_left
-        prior = max(self._cases / 5, 1)
-        per_case = (planned * prior + self.elapsed_s - self._work_began_s) / (prior + done)
-        if not self._settings.iterations:
-            per_case = min(per_case, max(self.share_s, self._least_s + self.solo_s))
-        return min(per_case * self._cases_left, max(self.deadline_s - self._clock(), 0))
+        """The time left."""
+        planned_s = self.at_most_s() / self._cases
+        if self._settings.iterations:
+            planned_s = min(planned_s, self.total_s / self._cases, _MOST_ALLOWANCE_S)
+        return min(self.time_left.seconds(planned_s), max(self.deadline_s - self._clock(), 0))
 
     def at_most_s(self) -> float:
         """For the whole run, before anything is known of its speed."""
@@ -131,7 +136,7 @@ class Budget:
         if settings.iterations:
             return min(settings.budget_s or math.inf, self._cases * settings.timeout_s)
         per_case_s = _CHECK_S + (0 if settings.check_only else self.allowance_s(math.inf))
-        return min(self.total_s, _START_S + self._cases * (per_case_s + self.solo_s))
+        return min(self.total_s, _START_S + self._cases * (per_case_s + self._mean_solo_s))
 
     def learn(self, kind: Hashable, flops: float, per_call_s: float) -> None:
         """Keep the rate at the largest size so far: small ones are mostly overhead."""

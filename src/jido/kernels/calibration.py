@@ -10,10 +10,9 @@ from statistics import median
 from time import perf_counter
 
 from jido.analysis.statistics.stats import trimmed_mean
-from jido.harness.disturbance import Watch
 from jido.harness.group import START_LIMIT_S
 from jido.harness.implementation import Implementation
-from jido.harness.pool import Pool, prepare_request, probe_trial
+from jido.harness.pool import PROBE, Pool
 from jido.harness.process import Failure, Worker
 from jido.harness.sampler import CPU_RHYTHM
 from jido.kernels.case_run import CaseRun
@@ -30,7 +29,7 @@ class CpuTiming:
     rhythm = CPU_RHYTHM
 
     def __init__(self, pool: Pool) -> None:
-        self._pool, self.watch = pool, Watch(pool.cpu_s)
+        self._pool = pool
         self._prepared: Worker | None = None
         self._times_s: list[float] = []
         self._last_s = 0.0
@@ -52,7 +51,7 @@ class CpuTiming:
         with suppress(Failure):
             worker = self._pool.worker(CALIBRATION_KERNEL, 0)
             if worker is not self._prepared:
-                worker.ask(prepare_request(probe_trial()), START_LIMIT_S)
+                worker.ask(self._pool.probe().preparing(), START_LIMIT_S)
                 self._prepared = worker
             block = worker.ask(Message("time_block", dict(_BLOCK)), START_LIMIT_S)
             self._times_s.append(median(block.fields["samples_s"]))
@@ -66,4 +65,4 @@ class CpuTiming:
         if not times_s:
             return None
         # It often has two speeds, between which a median would jump.
-        return round(probe_trial().problem.flops / trimmed_mean(times_s) / 1e9, 3)
+        return round(PROBE.flops / trimmed_mean(times_s) / 1e9, 3)

@@ -1,9 +1,9 @@
 """One case on its way through its workers: prepared, checked, warmed and timed in each."""
 
 import random
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count, islice
+from itertools import count
 from time import perf_counter
 from typing import Any
 
@@ -11,13 +11,11 @@ from jido.backends import BACKENDS
 from jido.config.problems import Task
 from jido.harness.cases import Observed, ask_within_timeout
 from jido.harness.implementation import Implementation
-from jido.harness.pool import Pool, prepare_request
+from jido.harness.pool import Pool
 from jido.harness.process import Failure, Worker
+from jido.harness.reference import Workload
 from jido.kernels.budget import too_many_calls
-from jido.kernels.trials import Trials
-from jido.ops import is_built_in
-from jido.ops.check import Trial, judge
-from jido.ops.fp16_sums import judge_with_fp16_sums
+from jido.ops import Problem, is_built_in
 from jido.schema.result import Case
 from jido.schema.settings import DEFAULT_TIMEOUT_S, Settings
 from jido.timing.blocks import Block
@@ -65,9 +63,9 @@ class CaseRun:
     """It lives in one worker at a time, which may hold other cases too."""
 
     def __init__(
-        self, task: Task, who: Implementation, trials: Trials, settings: Settings, pool: Pool
+        self, task: Task, who: Implementation, workload: Workload, settings: Settings, pool: Pool
     ) -> None:
-        self.task, self.who, self.trials = task, who, trials
+        self.task, self.who, self.workload = task, who, workload
         self.settings, self._pool = settings, pool
         self.named = _named_case(task, who, task.threads or pool.cpu.usable_cores)
         self.found = Observed()
@@ -84,6 +82,11 @@ class CaseRun:
         """Where a device has events, and so there are two timings."""
         self._slot, self._trial = next(_SLOTS), 0
         self._checking_credit_s = 0.0
+        self._preparing = Message("prepare")
+        self._memory = ""
+        """The kind of buffer that its operands and outputs go through."""
+        self._ahead: dict[Worker, dict[str, Any] | Failure] = {}
+        """How it went in the workers that have prepared it before its turn."""
 
     @property
     def kind(self) -> Hashable:
@@ -114,10 +117,15 @@ class CaseRun:
         return self.built.get("compute_dtype") not in (None, self.task.problem.dtype)
 
     @property
+    def prepares_alone(self) -> bool:
+        """Its memory is read from a count for the whole device, which other workers would move."""
+        return bool(self._pool.facts.get(self.who, {}).get("counts_whole_device"))
+
+    @property
     def timeout_s(self) -> float:
         """The default grows for a module that is known to be slow."""
         asked = self.settings.timeout_s
-        slow_s = _EAGER_CALLS_IN_A_TIMEOUT * self.trials.call_s
+        slow_s = _EAGER_CALLS_IN_A_TIMEOUT * self.workload.call_s
         return max(asked, round(slow_s)) if asked == DEFAULT_TIMEOUT_S else asked
 
     @property
@@ -138,18 +146,36 @@ class CaseRun:
 
     def move_to(self, process: int) -> None:
         """Take that worker, which is started if need be. `prepare` may follow on another thread."""
-        self.release()
+        self.leave()
         self.process, self._trial = process, 0
         self.worker = self._pool.worker(self.who, process)
+        self._preparing = self._request_to_prepare()
 
     def prepare(self) -> None:
         assert self.worker
         self.worker.forget_output()
         self.worker.memory_limit_bytes = self.memory_limit_bytes or self.worker.memory_limit_bytes
-        if self._is_metered:
-            self._send(Message("release"), COMPILE_LIMIT_S)  # Its memory is counted from here.
-        built = self._send(self._preparing(self.trials[0]), self._compiling_limit_s)
-        self.built = self.built or built.fields
+        built = self._ahead.pop(self.worker, None)
+        if not isinstance(built, dict):  # A failure beside other work says nothing of this case.
+            built = self._prepare_in(self.worker)
+        self.built = self.built or built
+
+    def ahead(self, process: int) -> tuple[Worker, Callable[[], None]]:
+        """A worker, and a function for another thread that has it prepare the case early."""
+        worker, self._preparing = self._pool.worker(self.who, process), self._request_to_prepare()
+
+        def prepare() -> None:
+            try:
+                self._ahead[worker] = self._prepare_in(worker)
+            except Failure as failure:
+                self._ahead[worker] = failure
+
+        return worker, prepare
+
+    def _prepare_in(self, worker: Worker) -> dict[str, Any]:
+        if self._is_metered:  # Its memory is counted from here.
+            worker.ask(Message("release", {"slot": self._slot}), COMPILE_LIMIT_S)
+        return worker.ask(self._preparing, self._compiling_limit_s).fields
 
     def call_first(self) -> None:
         """A user's function may compile in it, and so may a device's libraries, such as MIOpen."""
@@ -162,7 +188,7 @@ class CaseRun:
                 advice = "It got NumPy arrays; for PyTorch's, add @pytorch to the kernel"
                 raise Failure(failure.status, f"{failure.reason}. {advice}") from failure
             raise
-        self._judge_call(reply, self.trials[0])
+        self._judge_call(reply)
         self.first_call_s = reply.fields["call_s"]
         self.built["converted"] = reply.fields["converted"]
         if self.process == 0 and (self.settings.check_only or not self.who.placement.device):
@@ -172,7 +198,7 @@ class CaseRun:
         """A folded or remembered answer was right the first time too."""
         with self._blaming("on new operands"):
             reply = self.ask(self.with_new_activations("call"))
-            self._judge_call(reply, self.trials[self._trial])
+            self._judge_call(reply)
         if not self.who.placement.device:
             self.note_peak(reply.fields["peak_bytes"])
 
@@ -183,29 +209,35 @@ class CaseRun:
             reply = self.ask(
                 self.with_new_activations("checked_calls", calls=calls, limit_s=limit_s)
             )
-            self._judge_outputs(reply, self.trials[self._trial])
+            self._judge_outputs(reply)
+            if reply.fields["differs"]:
+                self._judge_outputs(self.ask(Message("post_differing")))
         return int(reply.fields["calls"])
 
-    def call_on(self, trial: Trial, number: int) -> None:
-        """On a further set of activations, numbered from 2. The usual ones are then put back."""
-        self._judge_call(self.ask(Message("call", {"trial": number}, trial.activations)), trial)
-        self._judge_call(self.ask(self.with_new_activations("call")), self.trials[self._trial])
+    def call_on(self, trial: int) -> None:
+        """On a hard trial. The usual activations are then put back."""
+        usual = self._trial
+        self._judge_call(self.ask(self._with_activations(trial, "call", metered=False)))
+        self._judge_call(self.ask(self._with_activations(usual, "call", metered=False)))
 
     @contextmanager
-    def beside(self, trial: Trial) -> Iterator["CaseRun"]:
+    def beside(self, problem: Problem) -> Iterator["CaseRun"]:
         """Another size of this case, prepared for the block."""
-        other = CaseRun(self.task, self.who, self.trials, self.settings, self._pool)
-        other.move_to(self.process)
+        other = CaseRun(
+            self.task, self.who, self.workload.resized(problem), self.settings, self._pool
+        )
         try:
-            other._send(self._preparing(trial), COMPILE_LIMIT_S)
+            other.move_to(self.process)
+            other._send(other._preparing, COMPILE_LIMIT_S)
             yield other
         finally:
             other.release()
+            other.workload.release()
 
-    def check_call(self, trial: Trial) -> float:
+    def check_call(self) -> float:
         """The time of one call at the size that `beside` prepared."""
-        reply = self._send(Message("call"), self._compiling_limit_s)
-        self._judge_call(reply, trial)
+        reply = self._send(Message("call", {"metered": False}), self._compiling_limit_s)
+        self._judge_call(reply)
         return float(reply.fields["call_s"])
 
     def warm(self, limit_s: float) -> float:
@@ -240,7 +272,7 @@ class CaseRun:
             printed_bytes, began_s = self.worker.printed_bytes, perf_counter()
             reply = self.ask(request)
             with self._blaming("in a timed call on new operands"):
-                self._judge_outputs(reply, self.trials[self._trial])
+                self._judge_outputs(reply)
             self.printed |= self.worker.printed_bytes > printed_bytes
             block = Block(**reply.fields)
             self._pay_for_checks(sum(block.samples_s) * calls, perf_counter() - began_s, checked)
@@ -257,19 +289,32 @@ class CaseRun:
             peak_bytes = max(peak_bytes, self.task.problem.bytes_moved)
             self.found.peak_bytes = min(peak_bytes, self.found.peak_bytes or peak_bytes)
 
-    def release(self) -> None:
-        if self.worker and self.worker.alive:
-            with suppress(Failure):
-                self._send(Message("release"), COMPILE_LIMIT_S)
+    def leave(self) -> None:
+        """Its worker drops it."""
+        self._drop_from(self.worker)
         self.worker = None
+
+    def release(self) -> None:
+        """So do those that prepared it for a later pass."""
+        self.leave()
+        while self._ahead:
+            self._drop_from(self._ahead.popitem()[0])
+
+    def _drop_from(self, worker: Worker | None) -> None:
+        if worker and worker.alive:
+            with suppress(Failure):
+                worker.ask(Message("release", {"slot": self._slot}), COMPILE_LIMIT_S)
 
     def start_over(self) -> None:
         self.release()
         self.found = Observed()
 
     def with_new_activations(self, kind: str, **fields: Any) -> Message:
-        self._trial = 1 - self._trial
-        return Message(kind, {**fields, "trial": self._trial}, self.trials[self._trial].activations)
+        return self._with_activations(0 if self._trial else 1, kind, **fields)
+
+    def _with_activations(self, trial: int, kind: str, **fields: Any) -> Message:
+        self._trial = trial
+        return Message(kind, {**fields, "buffers": self.workload.handles(trial, self._memory)})
 
     def ask(self, request: Message, extra_s: float = 0.0) -> Message:
         assert self.worker
@@ -278,13 +323,15 @@ class CaseRun:
         limit_s = self.timeout_s + transfer_s + extra_s
         return ask_within_timeout(self.worker, request, limit_s)
 
-    def _preparing(self, trial: Trial) -> Message:
-        op, more = trial.problem.op, dict[str, Any](compiled=self.who.compiles(self.task))
+    def _request_to_prepare(self) -> Message:
+        op, workload = self.task.problem.op, self.workload
+        more: dict[str, Any] = {"slot": self._slot, "compiled": self.who.compiles(self.task)}
         if op.module and BACKENDS[self.who.backend].reads_onnx:
-            more["module"] = {**op.module, "onnx": self.trials.onnx_file()}
+            more["module"] = {**op.module, "onnx": workload.onnx_file()}
         if solution := self.who.solutions.get(op.name):
             more["solution"] = {"path": solution.path, "function": solution.function}
-        return prepare_request(trial, self.task.op_file, **more)
+        self._memory = self._pool.memory_for(self.who, workload)
+        return workload.preparing(self._memory, **more)
 
     def _send(self, request: Message, limit_s: float) -> Message:
         assert self.worker
@@ -322,18 +369,17 @@ class CaseRun:
                 reason += "; a graph replay leaves out the host's work, so try --graph off"
             raise Failure(failure.status, reason) from failure
 
-    def _judge_call(self, reply: Message, trial: Trial) -> None:
-        self._judge_outputs(reply, trial)
+    def _judge_call(self, reply: Message) -> None:
+        self._judge_outputs(reply)
         if changed := reply.fields["changed"]:
             reason = f"it overwrote its operand {changed[0]}, so later calls get other work"
             raise Failure("incorrect", reason)
 
-    def _judge_outputs(self, reply: Message, trial: Trial) -> None:
-        arrays = iter(reply.arrays)
-        check = judge_with_fp16_sums if self._may_sum_in_fp16 else judge
-        for outputs in reply.fields.pop("outputs"):
-            judgement = check(list(islice(arrays, outputs)), trial)
-            if judgement.fault or judgement.fp16_terms or self.found.judgement is None:
-                self.found.judgement = judgement
-            if judgement.fault:
-                raise Failure("incorrect", judgement.fault)
+    def _judge_outputs(self, reply: Message) -> None:
+        if (places := reply.fields.pop("outputs")) is None:
+            return
+        judgement = self.workload.judge(self._trial, self._memory, places, self._may_sum_in_fp16)
+        if judgement.fault or judgement.fp16_terms or self.found.judgement is None:
+            self.found.judgement = judgement
+        if judgement.fault:
+            raise Failure("incorrect", judgement.fault)

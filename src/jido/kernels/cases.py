@@ -42,7 +42,7 @@ def kernel_case(run: CaseRun, result: Result, calibration_gflops: float | None) 
     problem, machine, sampler = run.task.problem, result.machine, run.found.sampler
     found = replace(
         run.found,
-        notices=[*run.trials.notices, *run.found.notices],
+        notices=[*run.workload.notices, *run.found.notices],
         sampler=sampler.snapshot() if sampler else None,
     )
     # What no hardware could do is named as such.

@@ -7,9 +7,9 @@ from dataclasses import replace
 from jido.config.problems import Task, kernel_operations
 from jido.hardware.interpreter import measured_python
 from jido.harness.implementation import Implementation
-from jido.harness.pool import Pool, prepare_request
+from jido.harness.pool import Pool
 from jido.harness.process import Failure
-from jido.kernels.trials import draw
+from jido.harness.reference import Workload
 from jido.ops.draw import odd_problems
 from jido.schema.machine import Cpu
 from jido.schema.settings import Settings, UserKernel
@@ -43,7 +43,7 @@ def _refuses_numpy(kernel: UserKernel, task: Task, cpu: Cpu, timeout_s: float) -
         problem = next(iter(odd_problems(problem)), problem)
     with Pool(cpu, timeout_s) as pool, suppress(Failure):
         worker = pool.worker(Implementation(kernel.name, "numpy", measured_python(), kernel=kernel))
-        worker.ask(prepare_request(draw(problem, task.op_file), task.op_file), timeout_s)
+        worker.ask(Workload(pool.references, problem, task.op_file).preparing(), timeout_s)
         try:
             worker.ask(Message("call"), timeout_s)
         except Failure as failure:

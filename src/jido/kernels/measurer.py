@@ -2,32 +2,34 @@
 
 from collections import deque
 from collections.abc import Collection, Hashable, Sequence
+from contextlib import suppress
 from time import perf_counter
 
-from jido.backends import BACKENDS
 from jido.config.problems import Task
 from jido.dtypes import DTYPES
 from jido.hardware.memory import free_bytes
 from jido.harness.cases import add_speedups
-from jido.harness.implementation import Implementation
-from jido.harness.pool import Pool
+from jido.harness.pool import PROBE, Pool
+from jido.harness.process import Failure
+from jido.harness.reference import Workload
+from jido.harness.scheduler import Scheduler
 from jido.harness.session import Session
 from jido.kernels import user_checks
+from jido.kernels.accelerator import AcceleratorTiming
 from jido.kernels.admission import Admission
 from jido.kernels.budget import Budget
-from jido.kernels.calibration import CALIBRATION_KERNEL
+from jido.kernels.calibration import CALIBRATION_KERNEL, CpuTiming
 from jido.kernels.case_run import CaseRun
 from jido.kernels.cases import kernel_case
 from jido.kernels.ceilings import Rechecks, ensure_ceilings
-from jido.kernels.modules import ModuleWorker
-from jido.kernels.passes import DeviceTiming, Passes
-from jido.kernels.plan import Plan, parent_bytes, reference_bytes
-from jido.kernels.trials import ModuleTrials, Trials
+from jido.kernels.passes import DeviceTiming, Passes, side_by_side
+from jido.kernels.plan import Plan, reference_held_bytes
 from jido.schema.record import Notice
 from jido.schema.result import Case
 
 _MOST_TASKS = 48
 _MOST_HELD_BYTES = 3 << 30
+_AHEAD_SHARE = 0.5
 _PARTLY_MEASURED = Notice(
     code="partly_measured",
     message="The run was interrupted before this case had all its rounds. Run it again for a "
@@ -39,7 +41,7 @@ def start_workers(plan: Plan, pool: Pool, task: Task, session: Session, budget: 
     """Those of the first pass. On a CPU, its ceilings are measured first."""
     pool.use_threads(task.threads or pool.cpu.usable_cores)
     # Imports take very unequal times, so starting all at once keeps every core busy.
-    at_once = not (plan.placement.device or plan.settings.budget_s)
+    at_once = not (plan.settings.budget_s or plan.solitary)
     wanted = [
         (each, number)
         for each in plan.implementations
@@ -49,6 +51,7 @@ def start_workers(plan: Plan, pool: Pool, task: Task, session: Session, budget: 
         ensure_ceilings(session, pool.threads)
         wanted.append((CALIBRATION_KERNEL, 0))
     began_s = perf_counter()
+    pool.references.launch([(pool.references.sites(PROBE, None)[0], 0)])
     pool.start(wanted)
     budget.workers_start_s = perf_counter() - began_s
 
@@ -61,19 +64,25 @@ def _held_bytes(runs: Sequence[CaseRun]) -> int:
     return kept + sum(2 * each.elements * DTYPES[each.dtype].width_bytes for each in problems)
 
 
+def _release(runs: Sequence[CaseRun]) -> None:
+    for run in runs:
+        run.release()
+    runs[0].workload.release()
+
+
 class Measurer:
     def __init__(
-        self,
-        plan: Plan,
-        pool: Pool,
-        budget: Budget,
-        session: Session,
-        device: DeviceTiming,
-        modules: ModuleWorker,
+        self, plan: Plan, pool: Pool, budget: Budget, session: Session, scheduler: Scheduler
     ) -> None:
         self._plan, self._pool, self._budget = plan, pool, budget
-        self._session, self._device, self._modules = session, device, modules
-        self._admission = Admission(budget, pool.cpu)
+        self._session, self._scheduler, self._watch = session, scheduler, scheduler.watch
+        self._device: DeviceTiming = AcceleratorTiming(plan, budget, scheduler)
+        if not plan.placement.device:
+            self._device = on_cpu = CpuTiming(pool)
+            scheduler.after_round = on_cpu.after_round
+        self._admission = Admission(plan, budget, pool.cpu)
+        self._ahead: dict[int, list[CaseRun]] = {}
+        """By the task's id, the cases that have been compiled before their turn."""
         self._edges_checked: dict[Hashable, list[Notice]] = {}
         self._comparisons = sum(
             plan.baseline_of(each) != each.label
@@ -92,24 +101,22 @@ class Measurer:
             threads = waiting[0].threads or self._pool.cpu.usable_cores
             if threads != self._pool.threads and not self._budget.spent:
                 start_workers(self._plan, self._pool, waiting[0], self._session, self._budget)
-                self._device.watch.restart()
+                self._watch.restart()
             self._measure_batch(waiting, wanted)
 
     def _measure_batch(self, waiting: deque[Task], wanted: Collection[str]) -> None:
         """Until it is over, the journal has its cases as they stood after their first rounds."""
         session, budget = self._session, self._budget
-        began_s, share_s, kept = (
-            perf_counter(),
-            budget.share_s - budget.solo_s,
-            len(session.result.results),
-        )
+        if id(waiting[0]) not in self._ahead:
+            self._compile_ahead(waiting)
+        began_s, share_s, kept = perf_counter(), budget.share_s, len(session.result.results)
         passes, room = self._passes(self._plan.processes), min(free_bytes() // 4, _MOST_HELD_BYTES)
         batch: list[list[CaseRun]] = []
         rechecks = Rechecks(session, self._pool.threads)
 
         def recheck_ceilings() -> None:
             if not (self._plan.placement.device or budget.spent) and rechecks.take():
-                self._device.watch.restart()
+                self._watch.restart()
 
         def journal(tasks: Sequence[list[CaseRun]], final: bool, since: int | None) -> list[Case]:
             gflops = self._device.calibration_gflops(final)
@@ -123,7 +130,7 @@ class Measurer:
             if len(batch) > 1:
                 journal(batch, final=False, since=kept)
 
-        self._device.watch.forget_old()
+        self._watch.forget_old()
         while waiting and (not batch or self._joins(waiting[0], batch, passes, room)):
             batch.append(self._begin(waiting.popleft(), passes))
             if self._most_tasks > 1 and (waiting or len(batch) > 1):
@@ -140,7 +147,7 @@ class Measurer:
         budget.finish(count, any(each.code == "contended" for c in cases for each in c.warnings))
 
     def _passes(self, count: int) -> Passes:
-        return Passes(self._pool, self._budget, self._device, count, self._session.tick)
+        return Passes(self._pool, self._budget, self._scheduler, self._device, count)
 
     def _announce(self, doing: str) -> None:
         device = self._plan.placement.device
@@ -148,20 +155,19 @@ class Measurer:
 
     def _joins(self, task: Task, batch: list[list[CaseRun]], passes: Passes, room: int) -> bool:
         held, problem = passes.held, task.problem
-        drawn = sum(map(parent_bytes, {id(r.task): r.task.problem for r in held}.values()))
+        drawn = sum(map(reference_held_bytes, {id(r.task): r.task.problem for r in held}.values()))
         needed = sum(each.needs_bytes(problem) for each in self._plan.implementations_of(task))
-        needed = max(needed, reference_bytes(problem))
-        fits = _held_bytes(held) + drawn + needed + parent_bytes(problem) < room
+        kept, briefly = self._plan.reference_bytes(task)
+        fits = _held_bytes(held) + drawn + kept + max(needed, briefly) < room
         return fits and len(batch) < self._most_tasks and task.threads == batch[0][0].task.threads
 
     def _begin(self, task: Task, passes: Passes) -> list[CaseRun]:
         """Interleaved if memory holds its cases all at once, and else each alone, to its end."""
-        plan, problem, everyone = self._plan, task.problem, self._plan.implementations_of(task)
+        plan, problem = self._plan, task.problem
         self._announce(f"{problem.op.name} {problem.shape_text} {problem.dtype}")
-        trials = self._trials(task, everyone)
-        runs = [CaseRun(task, each, trials, plan.settings, self._pool) for each in everyone]
-        self._device.watch.read()
-        room = free_bytes() - parent_bytes(problem)
+        runs = self._ahead.pop(id(task), None) or self._runs_of(task)
+        self._watch.read()
+        room = free_bytes() - plan.reference_bytes(task)[0]
         for run in runs:
             run.processes = plan.processes_of(run.who)
             with run.found.failing_alone():
@@ -180,23 +186,45 @@ class Measurer:
         for run in admitted:
             self._admission.learn(run)
         if not any(run.worker for run in runs):
-            trials.forget()
+            _release(runs)
         return runs
 
-    def _trials(self, task: Task, everyone: Sequence[Implementation]) -> Trials:
+    def _runs_of(self, task: Task) -> list[CaseRun]:
+        plan, everyone = self._plan, self._plan.implementations_of(task)
         users_code = bool(task.op_file) or any(each.is_users for each in everyone)
-        if not task.problem.op.module:
-            return Trials(task, users_code)
-        export = any(
-            BACKENDS[each.backend].reads_onnx and not each.lacks(task) for each in everyone
-        )
-        return ModuleTrials(task, users_code, self._modules, export)
+        references = self._pool.references
+        workload = Workload(references, task.problem, task.op_file, users_code, task.is_users)
+        self._budget.time_left.begin(len(everyone))
+        return [CaseRun(task, each, workload, plan.settings, self._pool) for each in everyone]
+
+    def _compile_ahead(self, waiting: Sequence[Task]) -> None:
+        """An accelerator's workers all compile the next tasks at once, while nothing is timed."""
+        plan, jobs, room = self._plan, [], _AHEAD_SHARE * self._plan.device_room
+        if plan.settings.budget_s or plan.solitary or not plan.refers_on_device:
+            return
+        for task in waiting:
+            problem, everyone = task.problem, plan.implementations_of(task)
+            room -= plan.processes * sum(each.device_bytes(problem) for each in everyone)
+            room -= reference_held_bytes(problem)
+            if room < 0 or task.op_file or task.threads != waiting[0].threads:
+                break
+            self._announce(f"drawing {problem.op.name} {problem.shape_text} {problem.dtype}")
+            self._ahead[id(task)] = runs = self._runs_of(task)
+            for run in (each for each in runs if not (each.who.is_users or each.prepares_alone)):
+                with suppress(Failure):  # The case will meet it again in its turn.
+                    run.check_support()
+                    jobs += [(number, run.ahead(number)) for number in range(plan.processes)]
+        self._announce("compiling")
+        # From both ends, since a compiler's cache on disk serves all its workers.
+        forward, backward = ([job for n, job in jobs if n % 2 == odd] for odd in (0, 1))
+        side_by_side([*forward, *reversed(backward)])
+        self._watch.restart()
 
     def _alone(self, run: CaseRun) -> None:
         run.interleaved, run.processes = False, 1
         passes, ends_s = self._passes(1), perf_counter() + self._budget.share_s
         passes.add([run])
-        passes.finish(ends_s - self._budget.solo_s, lambda number: None)
+        passes.finish(ends_s, lambda number: None)
         self._check_edges(run)
         run.release()
 
@@ -208,13 +236,16 @@ class Measurer:
             run.release()
         # On an accelerator, out of memory stands only if it happens with the device to itself.
         shared = not plan.solitary and len(plan.implementations) * plan.processes > 1
+        shared |= plan.refers_on_device
         for run in runs if shared and plan.placement.device else ():
             if run.found.failure and run.found.failure.status == "out_of_memory":
                 self._pool.stop()  # JAX and TensorFlow give nothing back while they live.
+                self._pool.references.stop()
+                run.workload.leave_device()
                 run.start_over()
                 self._alone(run)
                 self._pool.stop()
-        runs[0].trials.forget()
+        _release(runs)
 
     def _check_edges(self, run: CaseRun) -> None:
         """Once for each kind of case, unless it fails: then every such case says so."""

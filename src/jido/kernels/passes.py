@@ -4,19 +4,19 @@ A pass takes one worker of each implementation. It prepares the cases there, and
 task one round after another until its time is up. The next pass takes the next worker.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Protocol
 
 from jido.analysis.grouping import grouped
-from jido.harness.disturbance import Watch
 from jido.harness.pool import Pool
-from jido.harness.process import Failure
-from jido.harness.rounds import Pace, Rounds
+from jido.harness.process import Failure, Worker
 from jido.harness.sampler import Rhythm, Sampler
+from jido.harness.scheduler import Scheduler
 from jido.kernels import user_checks
 from jido.kernels.budget import Budget, too_many_calls
 from jido.kernels.case_run import CaseRun, StartOver
@@ -31,26 +31,29 @@ class DeviceTiming(Protocol):
     """What differs between timing on a CPU and on an accelerator."""
 
     rhythm: Rhythm
-    watch: Watch
 
     def fit_together(self, runs: Sequence[CaseRun]) -> bool: ...
 
     def before_timing(self, run: CaseRun) -> None: ...
-
-    def after_round(self) -> None: ...
 
     def after_timing(self, run: CaseRun) -> None: ...
 
     def calibration_gflops(self, reset: bool) -> float | None: ...
 
 
-@dataclass
-class _Interleaved:
-    """Cases of one task, which share their rounds."""
+def side_by_side(jobs: Iterable[tuple[Worker | None, Callable[[], None]]]) -> None:
+    """Each worker does its own jobs in their order, while the others do theirs."""
 
-    runs: Sequence[CaseRun]
-    rounds: Rounds
-    preparing_s: float
+    def work(own: Sequence[tuple[object, Callable[[], None]]]) -> None:
+        for _, job in own:
+            job()
+
+    by_worker = grouped(jobs, lambda job: job[0]).values()
+    threads = ThreadPoolExecutor(max(len(by_worker), 1))
+    try:
+        list((threads.map if len(by_worker) > 1 else map)(work, by_worker))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for them.
 
 
 def _held(runs: Sequence[CaseRun]) -> list[CaseRun]:
@@ -59,41 +62,34 @@ def _held(runs: Sequence[CaseRun]) -> list[CaseRun]:
 
 class Passes:
     def __init__(
-        self,
-        pool: Pool,
-        budget: Budget,
-        device: DeviceTiming,
-        passes: int,
-        tick: Callable[[], None],
+        self, pool: Pool, budget: Budget, scheduler: Scheduler, device: DeviceTiming, passes: int
     ) -> None:
-        self._pool, self._budget, self._device, self._tick = pool, budget, device, tick
-        self._passes, self._share_s = passes, budget.share_s - budget.solo_s
-        self._tasks: list[_Interleaved] = []
-        self._pace = Pace(0, budget.patience_s, budget.deadline_s)
+        self._pool, self._budget, self._scheduler, self._device = pool, budget, scheduler, device
+        self._passes, self._share_s = passes, budget.share_s
+        self._runs: list[CaseRun] = []
+        self._moving_s = 0.0
+        """How long it should take to prepare them all again, in other workers."""
+        self._batch = scheduler.batch(budget.patience_s, budget.deadline_s)
 
     @property
     def held(self) -> list[CaseRun]:
-        return [run for task in self._tasks for run in _held(task.runs)]
+        return _held(self._runs)
 
     def add(self, runs: Sequence[CaseRun]) -> None:
         """Prepare and check the cases of a task, and give them their first rounds."""
         with suppress(Failure):  # Each case will report it.
-            runs[0].trials.draw()
+            runs[0].workload.load()
         if runs[0].task.problem.op.module:
-            self._device.watch.restart()
+            self._scheduler.watch.restart()  # A compiler's processes are not counted as ours.
         began_s = perf_counter()
         self._prepare(runs, 0)
         for run in _held(runs):
             with run.found.failing_alone():
                 self._begin(run)
-            self._tick()
+            self._scheduler.tick()
         preparing_s = perf_counter() - began_s
         samplers = [run.found.sampler for run in runs if run.found.sampler]
-        self._pace.threads = 1 if runs[0].who.placement.device else self._pool.threads
-        rounds = Rounds(samplers, self._device.watch, self._pace, self._after_round)
-        self._device.watch.read()
-        while rounds.take(hurried=True):
-            pass
+        self._batch.add(samplers, self._pool.threads, lambda: self._taking_part(runs))
         for run in runs:
             if run.users_code and not run.found.failure:
                 with run.found.failing_alone():
@@ -101,8 +97,8 @@ class Passes:
                     user_checks.check_for_reuse(run)
             if run.found.failure or _is_brief(run):
                 run.release()
-        staying = len(_held(runs)) / len(runs)
-        self._tasks.append(_Interleaved(runs, rounds, preparing_s * staying))
+        self._runs += runs
+        self._moving_s += preparing_s * len(_held(runs)) / len(runs)
 
     def finish(self, ends_s: float, after_pass: Callable[[int], None]) -> None:
         """Share the time until `ends_s` among the passes."""
@@ -112,12 +108,12 @@ class Passes:
             if number:
                 after_pass(number)
                 self._move(number)
-            later = self._passes - 1 - number
-            moving_s = sum(task.preparing_s for task in self._tasks)
+            later, moving_s = self._passes - 1 - number, self._moving_s
             if later and not self._pool.has_started(number + 1):
                 moving_s += self._budget.workers_start_s
             share_s = (ends_s - perf_counter() - later * moving_s) / (later + 1)
-            ends_s += self._sweep(max(share_s, sum(map(self._least_s, self.held)) / self._passes))
+            least_s = sum(map(self._least_s, self.held)) / self._passes
+            ends_s += self._batch.sweep(max(share_s, least_s))
         for run in self.held:
             with run.found.failing_alone():
                 self._revive(run)
@@ -126,61 +122,40 @@ class Passes:
     def _least_s(self, run: CaseRun) -> float:
         return self._budget.module_case_s if run.task.problem.op.module else 0.0
 
-    def _sweep(self, seconds: float) -> float:
-        """Returns the time that went on waiting for clean rounds, which does not count."""
-        ends_s, lost_before_s = perf_counter() + seconds, self._pace.waited_s
-        waiting = list(self._tasks)
-        while waiting:
-            for task in list(waiting):
-                for run in _held(task.runs):
-                    with run.found.failing_alone():
-                        self._revive(run)
-                hurried = perf_counter() > ends_s + self._pace.waited_s - lost_before_s
-                if not task.rounds.take(hurried, [r.found.sampler for r in _held(task.runs)]):
-                    waiting.remove(task)
-        return self._pace.waited_s - lost_before_s
+    def _taking_part(self, runs: Sequence[CaseRun]) -> list[Sampler | None]:
+        for run in _held(runs):
+            with run.found.failing_alone():
+                self._revive(run)
+        return [run.found.sampler for run in _held(runs)]
 
     def _move(self, number: int) -> None:
         moving = [run for run in self.held if run.processes > number]
         for run in moving:
-            run.release()
+            run.leave()
         self._pool.start(dict.fromkeys((run.who, number) for run in moving))
         self._prepare(moving, number)
-        for task in self._tasks:
-            own = [run for run in task.runs if run in moving]
-            for run in _held(own):
-                with run.found.failing_alone():
-                    self._resume(run)
-            self._tick()
-            for run in _held(task.runs):
-                if run.found.sampler:
-                    run.found.sampler.begin_pass(run.process, number, self._passes)
-            task.rounds.begin_pass()
-        self._device.watch.read()
+        for run in _held(moving):
+            with run.found.failing_alone():
+                self._resume(run)
+            self._scheduler.tick()
+        for run in self.held:
+            if run.found.sampler:
+                run.found.sampler.begin_pass(run.process, number, self._passes)
+        self._batch.begin_pass()
 
     def _prepare(self, runs: Sequence[CaseRun], process: int) -> None:
-        """Side by side on a CPU. An accelerator's libraries time their kernels as they compile."""
-
-        def prepare(own: Sequence[CaseRun]) -> None:
-            for run in own:
-                with run.found.failing_alone():
-                    if run.worker and run.worker.alive:  # Else it is revived when its turn comes.
-                        run.prepare()
+        def prepare(run: CaseRun) -> None:
+            with run.found.failing_alone():
+                if run.worker and run.worker.alive:  # Else it is revived when its turn comes.
+                    run.prepare()
 
         for run in runs:
             with run.found.failing_alone():
-                run.trials.draw()
                 run.move_to(process)
         ready = _held(runs)
-        by_worker = grouped(ready, lambda run: run.worker).values()
-        if len(by_worker) < 2 or ready[0].who.placement.device:
-            prepare(ready)
-            return
-        threads = ThreadPoolExecutor(len(by_worker))
-        try:
-            list(threads.map(prepare, by_worker))
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for them.
+        side_by_side((run.worker, partial(prepare, run)) for run in ready if not run.prepares_alone)
+        for run in (each for each in ready if each.prepares_alone):
+            prepare(run)
 
     def _begin(self, run: CaseRun) -> None:
         settings = run.settings
@@ -241,10 +216,6 @@ class Passes:
         """Another case may have brought its worker down."""
         if run.worker and not run.worker.alive:
             self._resume(run)
-
-    def _after_round(self) -> None:
-        self._device.after_round()
-        self._tick()
 
 
 def _is_brief(run: CaseRun) -> bool:

@@ -3,14 +3,17 @@
 from dataclasses import dataclass, replace
 
 from jido.config.problems import Task, kernel_operations, make_tasks
-from jido.errors import UsageError
+from jido.errors import JidoError, UsageError
 from jido.hardware.memory import free_bytes
 from jido.harness.implementation import Implementation
+from jido.harness.interpreters import reaching
 from jido.harness.placement import Placement, choose_placements
+from jido.harness.process import Failure
+from jido.harness.reference import References
 from jido.kernels.kernel_arrays import choose_arrays
-from jido.kernels.modules import describe_modules
 from jido.kernels.selection import implementations_by_device
 from jido.ops import Operation, Problem
+from jido.ops.modules import module_operation
 from jido.schema.machine import Scan
 from jido.schema.result import label
 from jido.schema.settings import LOCAL_ENV, Settings
@@ -20,8 +23,12 @@ _IDLE_WORKER_BYTES = 300 << 20
 _IDLE_DEVICE_WORKER_BYTES = 1500 << 20
 CONTEXT_BYTES = 600 << 20
 """What a worker holds on a GPU before any work: a context and the libraries' kernels."""
-# Two sets of float32 operands, the temporaries of rounding, and a float64 answer.
-_PARENT_BYTES_PER_ELEMENT = 16
+_USABLE_SHARE = 0.8
+# Two sets of float32 operands with their float64 answers, and the outbox.
+_REFERENCE_BYTES_PER_ELEMENT = 16
+_BYTES_PER_INPUT_ELEMENT = 32
+_DESCRIBE_LIMIT_S = 300.0
+_WITH_FLOAT64 = ("cuda", "rocm", "xpu")
 
 
 @dataclass
@@ -33,6 +40,8 @@ class Plan:
     processes: int = 1
     solitary: bool = False
     """The device holds one worker at a time."""
+    refers_on_device: bool = False
+    """PyTorch may compute the right answers there."""
 
     def implementations_of(self, task: Task) -> list[Implementation]:
         return [
@@ -53,6 +62,27 @@ class Plan:
     def cases(self) -> int:
         return sum(len(self.implementations_of(task)) for task in self.tasks)
 
+    @property
+    def device_room(self) -> float:
+        """The bytes that cases may take on an accelerator, beside all the workers' own."""
+        workers = len(self.implementations) * self.processes
+        held = workers * (CONTEXT_BYTES + self.placement.flush_bytes)
+        held += CONTEXT_BYTES if self.refers_on_device else 0
+        return _USABLE_SHARE * (self.placement.memory_bytes or 0) - held
+
+    def reads_power(self, task: Task) -> bool:
+        """That takes longer than the timing, so of the standard shapes only the largest get it."""
+        op, shape = task.problem.op, task.problem.shape_text
+        return task.shape_is_named or shape not in [*op.shapes, *op.large_shapes][:-1]
+
+    def reference_bytes(self, task: Task) -> tuple[int, int]:
+        """On the host: what the reference worker holds of a task, and what it needs briefly."""
+        problem = task.problem
+        if self.refers_on_device and (problem.op.module or not task.op_file):
+            return 0, 8 * problem.held_elements
+        in_float64 = 8 * (problem.elements + problem.scratch_elements) if problem.op.module else 0
+        return reference_held_bytes(problem), in_float64
+
     def baseline_of(self, implementation: Implementation) -> str:
         """The label of the row that this implementation's rows are compared with."""
         asked = self.settings.baseline or (LOCAL_ENV if self.settings.env else None)
@@ -66,17 +96,36 @@ class Plan:
         return next(named, asked or self.implementations[0].label)
 
 
-def parent_bytes(problem: Problem) -> int:
-    return problem.elements * _PARENT_BYTES_PER_ELEMENT
+def reference_held_bytes(problem: Problem) -> int:
+    return problem.elements * _REFERENCE_BYTES_PER_ELEMENT
 
 
-def reference_bytes(problem: Problem) -> int:
-    """For the worker that runs a module in float64, beside its own dtype."""
-    return 8 * (problem.elements + problem.scratch_elements) if problem.op.module else 0
+def _describe_modules(
+    settings: Settings, scan: Scan, references: References
+) -> dict[str, Operation]:
+    """A file that fails is refused, unless it is one of a folder: then its rows will say why."""
+    files = [file for file in settings.op if file.name]
+    if files and not scan.environment.backends["pytorch"].available:
+        raise JidoError(f"{files[0].path} is a PyTorch module. Install PyTorch: jido setup pytorch")
+    wanted = {name for each in settings.selections for name in each.bench}
+    everything = not all(each.bench for each in settings.selections)
+    found, site, room = {}, references.for_modules, free_bytes() // _BYTES_PER_INPUT_ELEMENT
+    for file in (each for each in files if everything or each.name in wanted):
+        try:
+            order = {"path": file.path, "room_elements": room}
+            facts = references.ask(site, "describe", _DESCRIBE_LIMIT_S, **order)
+        except Failure as failure:
+            if not file.in_folder:
+                raise UsageError(f"--op {file.path} failed: {failure.reason}") from failure
+            facts = {"fault": [failure.status, failure.reason]}
+        name = file.name or ""
+        found[name] = module_operation(name, {**facts, "in_folder": file.in_folder})
+    return found
 
 
-def make_plans(settings: Settings, scan: Scan) -> list[Plan]:
-    modules, placements = describe_modules(settings, scan), choose_placements(settings.device, scan)
+def make_plans(settings: Settings, scan: Scan, references: References) -> list[Plan]:
+    placements = choose_placements(settings.device, scan)
+    modules = _describe_modules(settings, scan, references)
     plans = _make_plans(settings, scan, placements, modules)
     if choose_arrays(settings, plans[-1].tasks, scan.machine.cpu):
         plans = _make_plans(settings, scan, placements, modules)
@@ -89,10 +138,14 @@ def _make_plans(
     settings: Settings, scan: Scan, placements: list[Placement], modules: dict[str, Operation]
 ) -> list[Plan]:
     chosen = implementations_by_device(settings, scan.environment, placements)
+    for placement, implementations in chosen.items():
+        able = reaching(implementations, scan.environment)
+        # Where the device was asked for, its workers' errors say what to install.
+        chosen[placement] = able or (implementations if settings.device else [])
     plans, everyone = [], sum(map(len, chosen.values()))
     for placement, implementations in chosen.items():
         tasks = make_tasks(settings, everyone, placement.device is not None, modules)
-        plan = _make_plan(settings, placement, implementations, tasks)
+        plan = _make_plan(settings, scan, placement, implementations, tasks)
         if plan.tasks:
             plans.append(plan)
         elif settings.device and not implementations:
@@ -106,6 +159,7 @@ def _make_plans(
 
 def _make_plan(
     settings: Settings,
+    scan: Scan,
     placement: Placement,
     implementations: list[Implementation],
     tasks: list[Task],
@@ -120,12 +174,17 @@ def _make_plan(
     plan, free = Plan(placement, settings, working, tasks), free_bytes()
     plan.tasks = [task for task in tasks if plan.implementations_of(task)]
     _size_pool(plan, free)
+    pytorch = scan.environment.backends["pytorch"]
+    reaches = pytorch.available and (pytorch.build or "").startswith(placement.kind)
+    answers = any(task.problem.op.module or not task.op_file for task in plan.tasks)
+    has_room = placement.kind in _WITH_FLOAT64 and not plan.solitary
+    plan.refers_on_device = reaches and answers and has_room
     for task in plan.tasks:
         op = task.problem.op
         # What was not asked for by name may become a skipped row.
         standard = placement.device and task.problem.shape_text in op.large_shapes
         if not (standard or (op.module and op.module["in_folder"])):
-            _refuse_if_too_large(task.problem, plan.implementations_of(task), free)
+            _refuse_if_too_large(plan, task, free)
     return plan
 
 
@@ -159,11 +218,9 @@ def _size_pool(plan: Plan, free: int) -> None:
     plan.processes = 1 if alone else settings.processes or max(wanted, 1)
 
 
-def _refuse_if_too_large(
-    problem: Problem, implementations: list[Implementation], free: int
-) -> None:
-    least = min(implementation.needs_bytes(problem) for implementation in implementations)
-    needed = parent_bytes(problem) + max(least, reference_bytes(problem))
+def _refuse_if_too_large(plan: Plan, task: Task, free: int) -> None:
+    problem, (held, briefly) = task.problem, plan.reference_bytes(task)
+    needed = held + max(briefly, min(x.needs_bytes(problem) for x in plan.implementations_of(task)))
     if needed > free:
         advice = "Make its sizes smaller" if problem.op.module else "Choose a smaller shape"
         raise UsageError(

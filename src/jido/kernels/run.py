@@ -12,26 +12,32 @@ from jido.config.options import make_settings
 from jido.config.problems import Task
 from jido.errors import UsageError
 from jido.hardware.scan import scan
-from jido.hardware.telemetry import Monitor
 from jido.harness.files import PathLike
 from jido.harness.interpreters import interpreter_for
 from jido.harness.pool import Pool
+from jido.harness.reference import References, Site
+from jido.harness.scheduler import Scheduler
 from jido.harness.session import Session, open_result
-from jido.kernels.accelerator import AcceleratorTiming
 from jido.kernels.availability import drop_unavailable, record_backends
 from jido.kernels.budget import BUDGET_SPENT, Budget
-from jido.kernels.calibration import CpuTiming
 from jido.kernels.cases import withdraw_wrong_kernels
 from jido.kernels.measurer import Measurer, start_workers
-from jido.kernels.modules import ModuleWorker
 from jido.kernels.plan import Plan, make_plans
+from jido.schema.machine import Scan
 from jido.schema.result import Result
+from jido.schema.settings import Settings
 
 
 @dataclass(frozen=True)
 class KernelJob:
     plans: list[Plan]
     result: Result
+    references: References
+
+    @classmethod
+    def planned(cls, result: Result, settings: Settings, found: Scan) -> "KernelJob":
+        references = References(found.machine.cpu, interpreter_for("pytorch", found.environment))
+        return cls(make_plans(settings, found, references), result, references)
 
     def forecast(self) -> tuple[list[str], float]:
         """The ids of the cases still to be measured, and the most that they should take."""
@@ -83,7 +89,11 @@ class KernelJob:
         def budget(plan: Plan, limit_s: float | None) -> Budget:
             settings = plan.settings.model_copy(update={"budget_s": limit_s})
             cases = len(self._cases_left(plan))
-            return Budget(settings, cases, accelerator=plan.placement.device is not None)
+            powered = sum(
+                len(plan.implementations_of(t)) for t in plan.tasks if plan.reads_power(t)
+            )
+            on_device = plan.placement.device is not None
+            return Budget(settings, cases, accelerator=on_device, powered=min(powered, cases))
 
         usual = [budget(plan, None) for plan in plans]
         if not (budget_s := self.plans[0].settings.budget_s):
@@ -98,13 +108,14 @@ class KernelJob:
         settings, device, cpu = plan.settings, plan.placement.device, self.result.machine.cpu
         where = f"{device.id} " if device else ""
         announce = partial(session.announce, left_s=lambda: budget.expected_s() + later_s)
-        watched = device and plan.placement.kind == "cuda" and not settings.check_only
+        references = self.references
+        references.tick, python = session.tick, references.for_modules.python
+        references.on_device = Site(python, plan.placement, True) if plan.refers_on_device else None
         with (
-            Monitor(device.uuid if device and watched else None) as monitor,
-            Pool(cpu, settings.timeout_s, plan.solitary, settings.warm_cache) as pool,
-            ModuleWorker(
-                cpu, interpreter_for("pytorch", self.result.environment), session.tick
-            ) as modules,
+            Pool(cpu, settings.timeout_s, plan.solitary, settings.warm_cache, references) as pool,
+            Scheduler(
+                plan.placement, [pool, references], session.tick, not settings.check_only
+            ) as scheduler,
         ):
             announce(f"{where}starting workers")
             start_workers(plan, pool, plan.tasks[0], session, budget)
@@ -112,8 +123,7 @@ class KernelJob:
             drop_unavailable(plan, pool, required)
             if not plan.implementations:
                 return
-            timing = AcceleratorTiming(plan, pool, budget, monitor) if device else CpuTiming(pool)
-            measurer = Measurer(plan, pool, budget, session, timing, modules)
+            measurer = Measurer(plan, pool, budget, session, scheduler)
             left = set(self._cases_left(plan))
             tasks = [
                 task
@@ -152,4 +162,4 @@ def make_job(options: Mapping[str, Any], resume: PathLike | None = None) -> Kern
             result.results = [case for case in result.results if case.reason != BUDGET_SPENT]
             result.complete = False
         result.settings.budget_s = budget_s or result.settings.budget_s
-    return KernelJob(make_plans(result.settings, found), result)
+    return KernelJob.planned(result, result.settings, found)

@@ -4,7 +4,6 @@ from time import perf_counter
 
 from jido.harness.process import Failure
 from jido.kernels.case_run import CaseRun
-from jido.kernels.trials import draw
 from jido.ops.draw import HARD_PEAK, odd_problems
 from jido.schema.record import Notice
 from jido.wording import REFERENCE_FAILED
@@ -42,9 +41,9 @@ def check_for_reuse(run: CaseRun) -> None:
 
 
 def check_hard_inputs(run: CaseRun) -> None:
-    for number, (name, trial) in enumerate(run.trials.hard(), 2):
+    for number, name in enumerate(run.workload.hard(), 2):
         try:
-            run.call_on(trial, number)
+            run.call_on(number)
         except Failure as failure:
             reason = f"with {name} as large as {HARD_PEAK:.0f}: {failure.reason}"
             if "NaN or infinite" in reason:
@@ -58,9 +57,8 @@ def check_odd_shapes(run: CaseRun) -> list[Notice]:
         where = f"at the odd shape {problem.shape_text}"
         worker = run.worker
         try:
-            trial = draw(problem, run.task.op_file)
-            with run.beside(trial) as odd:
-                odd.check_call(trial)
+            with run.beside(problem) as odd:
+                odd.check_call()
         except Failure as failure:
             if not (worker and worker.alive and failure.status in ("crashed", "unsupported")):
                 raise Failure(failure.status, f"{where}: {failure.reason}") from failure

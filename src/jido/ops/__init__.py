@@ -37,9 +37,10 @@ def is_built_in(op: Operation) -> bool:
     return op in _FILES
 
 
-def formulated(problem: Problem, form: str, target: Target) -> Any:
-    """What the operation's function `on_FORM` makes of the problem."""
-    formulate = getattr(_FILES.get(problem.op), f"on_{form}", None)
+def formulated(problem: Problem, form: str, target: Target, otherwise: str = "") -> Any:
+    """What the operation's function `on_FORM` makes of the problem, or else `on_OTHERWISE`."""
+    file = _FILES.get(problem.op)
+    formulate = getattr(file, f"on_{form}", None) or getattr(file, f"on_{otherwise}", None)
     if formulate is None:
         raise Unsupported(f"this backend has no {problem.op.name} kernel")
     return formulate(problem, target)

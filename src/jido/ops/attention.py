@@ -5,6 +5,7 @@
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -169,6 +170,29 @@ def on_pytorch(problem: Problem, target: Target) -> Program:
 
     bind = calling(torch.nn.functional.scaled_dot_product_attention, **options)
     return Program(bind, implementation=kernel, extras=masks)
+
+
+def on_pytorch_in_pieces(problem: Problem, target: Target) -> Program:
+    """For the answers in float64. It holds the scores of one head at a time, backward too."""
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    heads, queries, kv_heads, keys = _counts(problem)
+
+    def one_head(q: Any, k: Any, v: Any) -> Any:
+        scores = q @ k.mT / q.shape[-1] ** 0.5
+        if problem.size["causal"]:
+            hidden = q.new_ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1)
+            scores = scores.masked_fill(hidden, -np.inf)
+        return torch.softmax(scores, -1) @ v
+
+    def attention(q: Any, k: Any, v: Any) -> Any:
+        attend = partial(checkpoint, one_head, use_reentrant=False) if q.requires_grad else one_head
+        shared = list(zip(k.unbind(1), v.unbind(1), strict=True))
+        group = heads // kv_heads
+        return torch.stack([attend(x, *shared[n // group]) for n, x in enumerate(q.unbind(1))], 1)
+
+    return Program(calling(attention))
 
 
 def _cudnn_takes(problem: Problem, target: Target) -> bool:

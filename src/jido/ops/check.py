@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jido.dtypes import DTYPES, Array, round_to
+from jido.dtypes import DTYPES, Array
+from jido.ops.gaps import Gap, Recomputed, cast, count, gap, is_float, namespace, norm, pieces
 from jido.ops.operation import Problem
-from jido.ops.reference import outputs_of, widened
+
+_MOST_UNSURE = 0.5
+_LEAST_DEPENDENCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,8 @@ class Answer:
     """What one output must be."""
 
     shape: tuple[int, ...]
-    values: Array
+    values: Any
+    """A NumPy array, a PyTorch tensor, or `Recomputed`. A part of an output is always NumPy's."""
     tolerance: float | None
     """Of the relative L2 error. None: the values are whole numbers, and must be met exactly."""
     name: str = "the output"
@@ -26,7 +29,7 @@ class Answer:
     """The part of the output that `values` holds."""
     directions: Array | None = None
     """If given, `values` holds the flat output's product with each of these rows of signs."""
-    unsure: Array | None = None
+    unsure: Any = None
     """True where an element has no one right value, so that any will do."""
     max_abs: float = 0.0
     """One element may be off by this much, even where `tolerance` allows less."""
@@ -42,21 +45,13 @@ class Trial:
     """One set of operands with its answers."""
 
     problem: Problem
-    operands: Sequence[Array]
+    operands: list[Any]
     answers: Sequence[Answer]
 
     @property
-    def activations(self) -> list[Array]:
+    def activations(self) -> list[Any]:
         pairs = zip(self.problem.operands, self.operands, strict=True)
         return [values for operand, values in pairs if not operand.constant]
-
-    @cached_property
-    def answer_in_bf16(self) -> Array:
-        """What the first answer's values would be if the operands were rounded to bf16."""
-        problem, operands = self.problem, [round_to(each, "bf16") for each in self.operands]
-        if problem.op.sample and self.answers[0].index is not ...:
-            return problem.op.sample(*operands, **problem.keywords).values
-        return outputs_of(problem, widened(problem, operands))[0]
 
 
 @dataclass(frozen=True)
@@ -68,12 +63,11 @@ class Judgement:
     """Set if the output passes only as sums of this many terms that were kept in fp16."""
 
 
-def judge(outputs: Sequence[Array], trial: Trial) -> Judgement:
+def judge(outputs: Sequence[Any], trial: Trial) -> Judgement:
     """`outputs` are those that a call returned, and then the operands that change in place."""
     problem = trial.problem
     in_place = 0 if problem.backward else sum(each.in_place for each in problem.inputs)
-    count = len(outputs) - in_place
-    returned, states = list(outputs[:count]), outputs[count:]
+    returned, states = list(outputs[: len(outputs) - in_place]), outputs[len(outputs) - in_place :]
     wanted = [answer for answer in trial.answers if answer.returned]
     if not returned and all(answer.state is not None for answer in wanted):
         returned = [states[answer.state or 0] for answer in wanted]
@@ -86,64 +80,81 @@ def judge(outputs: Sequence[Array], trial: Trial) -> Judgement:
     return max(found, key=lambda each: (bool(each.fault), each.relative or 0.0))
 
 
-def judge_one(output: Array, answer: Answer, dtype: str) -> Judgement:
-    if output.shape != answer.shape:
-        return Judgement(fault=f"{answer.name} has shape {output.shape}, not {answer.shape}")
-    expected, where = answer.values, "" if answer.name == "the output" else f"{answer.name}: "
-    if answer.unsure is not None:
-        output, expected = output[~answer.unsure], expected[~answer.unsure]
-    elif np.isinf(expected).any() and answer.index is ...:
-        met = np.isinf(expected) & (output == expected)  # As a masked score is.
-        output, expected = output[~met], expected[~met]
-    if not output.size:
-        return Judgement()
-    if bad := output.size - np.count_nonzero(np.isfinite(output)):
-        return Judgement(fault=f"{where}{bad} of {output.size} outputs are NaN or infinite")
-    if answer.tolerance is None:
-        return _judge_exactly(output[answer.index], expected, where)
+__all__ = ["Answer", "Judgement", "Trial", "distance", "judge", "judge_one", "norm"]
+
+
+def judge_one(output: Any, answer: Answer, dtype: str) -> Judgement:
+    """The output is an array of the same kind as the answer's values."""
+    if (shape := tuple(output.shape)) != answer.shape:
+        return Judgement(fault=f"{answer.name} has shape {shape}, not {answer.shape}")
+    where = "" if answer.name == "the output" else f"{answer.name}: "
     if answer.directions is None:
-        difference = output[answer.index] - expected
-        size, max_abs = norm(expected), float(np.abs(difference).max())
+        found = gap(output[answer.index], answer.values, answer.unsure)
     else:
         products = np.einsum("ij,j->i", answer.directions, output.ravel(), dtype=np.float64)
-        difference, max_abs = products - expected, None
-        size = max(norm(output) * math.sqrt(expected.size), norm(expected) / 2)
-    relative = norm(difference) / (max(size, answer.floor * math.sqrt(expected.size)) or 1.0)
-    peak, fault = max(float(np.abs(expected).max()), answer.floor), None
+        found = gap(products, answer.values)
+        found.size = max(norm(output) * math.sqrt(found.elements), found.size / 2)
+    bad, among = found.not_finite, found.elements
+    if answer.index is not ... or answer.directions is not None:
+        bad, among = count(~np.isfinite(output)), output.size
+    if bad:
+        return Judgement(fault=f"{where}{bad} of {among} outputs are NaN or infinite")
+    if not found.elements:
+        return Judgement()
+    if answer.tolerance is None:
+        return _judge_exactly(output[answer.index], answer, found, where)
+    relative, fault = _relative(found, answer.floor), None
+    max_abs = found.max_abs if answer.directions is None else None
+    most_abs = max(2 * answer.tolerance * max(found.peak, answer.floor), answer.max_abs)
     if not relative <= answer.tolerance:
         fault = f"{where}relative error {relative:.1e} against float64; "
         fault += f"{dtype} allows {answer.tolerance:.1e}"
         if dtype == "fp32" and relative < DTYPES["bf16"].tolerance:
             fault += " (TF32, 16-bit arithmetic or an approximation would explain it)"
-    elif max_abs and max_abs > max(2 * answer.tolerance * peak, answer.max_abs):
-        # One wrong element among a million hardly moves the norm.
+    elif max_abs and max_abs > most_abs:  # One wrong element in a million hardly moves the norm.
         fault = f"{where}an output is off by {max_abs:.2g}, though most are right"
-    return Judgement(relative if math.isfinite(relative) else None, max_abs, fault)
-
-
-def _judge_exactly(output: Array, expected: Array, where: str) -> Judgement:
-    """Sums that a backend hands over as floats may be rounded to those, and no further."""
-    wrong = np.count_nonzero(
-        output != (expected.astype(output.dtype) if output.dtype.kind == "f" else expected)
+    return (
+        Judgement(relative, max_abs, fault) if math.isfinite(relative) else Judgement(fault=fault)
     )
-    difference = output.astype(np.float64) - expected
-    max_abs = float(np.abs(difference).max())
-    fault = f"{where}{wrong} of {output.size} whole numbers are wrong, by up to {max_abs:.10g}"
-    return Judgement(norm(difference) / (norm(expected) or 1.0), max_abs, fault if wrong else None)
 
 
-def norm(values: Array) -> float:
-    # Not np.linalg.norm: BLAS would leave its threads spinning beside the next timed block.
-    flat = np.ravel(values, "K")
-    return math.sqrt(float(np.einsum("i,i->", flat, flat, dtype=np.float64)))
+def _relative(found: Gap, floor: float) -> float:
+    return found.error / (max(found.size, floor * math.sqrt(found.elements)) or 1.0)
+
+
+def _judge_exactly(output: Any, answer: Answer, found: Gap, where: str) -> Judgement:
+    """Sums that a backend hands over as floats may be rounded to those, and no further."""
+    wrong = 0
+    for right, got, unsure in pieces(answer.values, output, answer.unsure):
+        differs = got != (cast(right, got.dtype) if is_float(got) else right)
+        wrong += count(differs if unsure is None else differs & ~unsure)
+    fault = f"{where}{wrong} of {found.elements} whole numbers are wrong, "
+    fault += f"by up to {found.max_abs:.10g}"
+    return Judgement(_relative(found, 0.0), found.max_abs, fault if wrong else None)
 
 
 def distance(a: Answer, b: Answer) -> float:
     """How far apart two answers for one output are, as a share of the first."""
-    if a.values.shape != b.values.shape:
+    if tuple(a.values.shape) != tuple(b.values.shape):
         return math.inf
-    with np.errstate(invalid="ignore"):
-        difference = np.asarray(a.values, np.float64) - b.values
-    known = np.isfinite(difference)
-    size = max(norm(a.values[known]), a.floor * math.sqrt(a.values.size))
-    return norm(difference[known]) / (size or 1.0)
+    found = gap(b.values, a.values)
+    if not math.isfinite(found.error + found.size):
+        if isinstance(a.values, Recomputed):
+            return math.inf
+        finite = namespace(a.values).isfinite
+        found = gap(b.values, a.values, ~(finite(a.values) & finite(b.values)))
+    return _relative(found, a.floor)
+
+
+def is_checkable(trial: Trial) -> bool:
+    """Not where it draws random numbers, or most of an output is NaN or infinite."""
+    unsure = (each.unsure for each in trial.answers if each.unsure is not None)
+    return all(count(each) <= _MOST_UNSURE * math.prod(each.shape) for each in unsure)
+
+
+def depends_on_inputs(first: Trial, second: Trial) -> bool:
+    """Enough so that a kernel which ignored them would clearly fail."""
+    return any(
+        distance(a, b) > 3 * (a.tolerance or 0) + _LEAST_DEPENDENCE
+        for a, b in zip(first.answers, second.answers, strict=True)
+    )

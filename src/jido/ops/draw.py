@@ -1,13 +1,17 @@
 """Seeded operands, and the answers that an operation's reference gives for them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from jido.dtypes import DTYPES, WHOLE_TYPES, Array, largest, round_to
-from jido.ops.check import Answer, Trial, distance, norm
+from jido.ops import is_built_in
+from jido.ops.check import Answer, Trial, distance
+from jido.ops.gaps import is_float, namespace, norm
 from jido.ops.gradients import gradient_answers
 from jido.ops.operation import Operand, Problem
 from jido.ops.reference import BadReference, outputs_of, widened
@@ -16,9 +20,9 @@ HARD_PEAK = 200.0
 """Its exponential overflows fp32, and its square still fits in fp16."""
 ERROR_MULTIPLE = 8
 """Of an error that no implementation can avoid."""
+FEW_OUTPUTS = 16
 
 _WHOLE_CHECK_FLOPS = 1e10
-_FEW_OUTPUTS = 16
 _DRAWS_FOR_FEW_OUTPUTS = 8
 _MOST_HARD_TRIALS = 3
 _MOST_DRAWN_SINGLY = 1 << 20
@@ -32,7 +36,7 @@ def draw_trial(problem: Problem, after: Trial | None = None, whole: bool = True)
     """
     seed = 0 if after is None else _DRAWS_FOR_FEW_OUTPUTS
     trial = _draw(problem, seed, after, whole)
-    if problem.backward or trial.answers[0].values.size >= _FEW_OUTPUTS:
+    if problem.backward or trial.answers[0].values.size >= FEW_OUTPUTS:
         return trial
     # A lone output may cancel to nearly zero, where any rounding is a large relative error.
     others = (
@@ -42,23 +46,23 @@ def draw_trial(problem: Problem, after: Trial | None = None, whole: bool = True)
 
 
 def _draw(problem: Problem, seed: int, weights_from: Trial | None, whole: bool) -> Trial:
-    def drawn(position: int, operand: Operand) -> Array:
+    def one(position: int, operand: Operand) -> Array:
         if operand.constant and weights_from:
-            return weights_from.operands[position]
-        return _values(operand, problem.dtype_of(operand), np.random.default_rng([seed, position]))
+            return np.asarray(weights_from.operands[position])
+        return drawn(operand, problem.dtype_of(operand), np.random.default_rng([seed, position]))
 
-    operands = [drawn(*each) for each in enumerate(problem.inputs)]
+    operands = [one(*each) for each in enumerate(problem.inputs)]
     if problem.backward:
         outputs = outputs_of(problem, widened(problem, operands))
         shapes = [each.shape for each in outputs if each.dtype.kind == "f"]
         if not (shapes and problem.differentiable):
             raise BadReference("it has no floating-point output and operand, and so no gradient")
         problem = replace(problem, upstream_shapes=shapes)
-        operands += [drawn(*each) for each in enumerate(problem.upstream, len(operands))]
+        operands += [one(*each) for each in enumerate(problem.upstream, len(operands))]
     return trial_of(problem, operands, whole)
 
 
-def _values(operand: Operand, dtype: str, chance: np.random.Generator) -> Array:
+def drawn(operand: Operand, dtype: str, chance: np.random.Generator) -> Array:
     stored_as = DTYPES[dtype].stored_as if dtype in DTYPES else dtype
     if operand.generate:
         values = np.asarray(operand.generate(chance))
@@ -92,12 +96,12 @@ def _picked(operand: Operand, dtype: str, chance: np.random.Generator) -> Array:
     return values.reshape(operand.shape)
 
 
-def trial_of(problem: Problem, operands: Sequence[Array], whole: bool = True) -> Trial:
+def trial_of(problem: Problem, operands: list[Array], whole: bool = True) -> Trial:
     if problem.backward:
         return Trial(problem, operands, gradient_answers(problem, widened(problem, operands)))
     if problem.op.sample and (problem.flops > _WHOLE_CHECK_FLOPS or not whole):
         part = problem.op.sample(*operands, **problem.keywords)
-        answer = _answer(problem, np.asarray(part.values), "the output")
+        answer = answer_of(problem, np.asarray(part.values))
         return Trial(
             problem, operands, [replace(answer, shape=problem.output_shape, index=part.index)]
         )
@@ -106,28 +110,34 @@ def trial_of(problem: Problem, operands: Sequence[Array], whole: bool = True) ->
     names = (
         ["the output"] if len(outputs) == 1 else [f"output {n + 1}" for n in range(len(outputs))]
     )
-    answers = [_answer(problem, *each) for each in zip(outputs, names, strict=True)]
+    answers = [answer_of(problem, *each) for each in zip(outputs, names, strict=True)]
     in_place = [at for at, operand in enumerate(problem.inputs) if operand.in_place]
     for state, at in enumerate(in_place):
         if among := [n for n, output in enumerate(outputs) if output is wide[at]]:
             answers[among[0]] = replace(answers[among[0]], state=state)
         elif not np.array_equal(wide[at], operands[at]):
-            answer = _answer(problem, wide[at], f"the operand {problem.inputs[at].name}")
+            answer = answer_of(problem, wide[at], f"the operand {problem.inputs[at].name}")
             answers.append(replace(answer, returned=False, state=state))
     if not answers:
         raise BadReference("it returned nothing, and changed no operand that is in_place")
     return Trial(problem, operands, answers)
 
 
-def _answer(problem: Problem, values: Array, name: str) -> Answer:
-    exact = values.dtype.kind != "f" or (
-        problem.dtype in WHOLE_TYPES and np.array_equal(values, np.rint(values))
-    )
-    own = problem.op.tolerance is not None and values.dtype.kind == "f"
-    return Answer(values.shape, values, None if exact and not own else problem.tolerance, name)
+def answer_of(problem: Problem, values: Any, name: str = "the output") -> Answer:
+    floats = is_float(values)
+    exact = not floats or (problem.dtype in WHOLE_TYPES and bool((values == values.round()).all()))
+    own = problem.op.tolerance is not None and floats
+    if namespace(values) is np:
+        values = np.asarray(values, order="C")
+    tolerance = None if exact and not own else problem.tolerance
+    return Answer(tuple(values.shape), values, tolerance, name)
 
 
-def hard_trials(trial: Trial) -> Iterator[tuple[str, Trial]]:
+Solve = Callable[[Problem, list[Any]], Trial]
+_SAMPLED = partial(trial_of, whole=False)
+
+
+def hard_trials(trial: Trial, solve: Solve = _SAMPLED) -> Iterator[tuple[str, Trial]]:
     """With one activation at a time so large that a careless exponential overflows."""
     problem = trial.problem
     if DTYPES[problem.dtype].exact_products:
@@ -142,30 +152,40 @@ def hard_trials(trial: Trial) -> Iterator[tuple[str, Trial]]:
         operand, operands = problem.inputs[at], list(trial.operands)
         peak = max(float(operands[at].max()), float(operands[at].min()), key=abs)
         scale = HARD_PEAK / (peak or 1.0)  # Its largest value is then positive.
-        stored_as = DTYPES[problem.dtype_of(operand)].stored_as
-        operands[at] = np.asarray(round_to(operands[at] * np.float32(scale), stored_as))
-        if hard := _hard_trial(problem, operands):
+        operands[at] = _rounded(operands[at] * scale, DTYPES[problem.dtype_of(operand)].stored_as)
+        if hard := _hard_trial(problem, operands, solve):
             yield operand.name, hard
 
 
-def _hard_trial(problem: Problem, operands: Sequence[Array]) -> Trial | None:
+def _rounded(values: Any, dtype: str) -> Any:
+    if (xp := namespace(values)) is np:
+        return np.asarray(round_to(values, dtype))
+    return values.to(getattr(xp, DTYPES[dtype].spellings[0])).float()
+
+
+def _nudged(values: Any, step: float, chance: np.random.Generator) -> Any:
+    if (xp := namespace(values)) is np:
+        return values * (1 + step * chance.uniform(-1, 1, values.shape))
+    return values * xp.empty_like(values, dtype=xp.float64).uniform_(1 - step, 1 + step)
+
+
+def _hard_trial(problem: Problem, operands: list[Any], solve: Solve) -> Trial | None:
     """Large inputs magnify rounding, and the tolerance grows by as much.
 
     None where the operation has no answer for them that fits the dtype.
     """
     chance, step = np.random.default_rng(0), 2.0 ** -DTYPES[problem.dtype].mantissa_bits
-    nudged = [
-        each * (1 + step * chance.uniform(-1, 1, each.shape)) if each.dtype.kind == "f" else each
-        for each in operands
-    ]
+    nudged = [_nudged(each, step, chance) if is_float(each) else each for each in operands]
     try:
         with np.errstate(all="ignore"):
-            hard, near = trial_of(problem, operands, False), trial_of(problem, nudged, False)
+            hard, near = solve(problem, operands), solve(problem, nudged)
     except Exception:  # A user's reference may raise anything for inputs that it never expected.
+        if is_built_in(problem.op):
+            raise
         return None
     answers = []
     for answer, other in zip(hard.answers, near.answers, strict=False):
-        peak = float(np.abs(answer.values, dtype=np.float64).max(initial=0))
+        peak = float(abs(answer.values).max()) if math.prod(answer.values.shape) else 0.0
         if not peak < largest(problem.dtype) / ERROR_MULTIPLE:
             return None
         answers.append(loosened(answer, problem.dtype, distance(answer, other)))

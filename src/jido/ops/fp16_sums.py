@@ -7,11 +7,13 @@ of the error cannot tell the two apart, and its pattern has to.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from jido.dtypes import DTYPES, Array, round_to
-from jido.ops.check import Judgement, Trial, judge, norm
+from jido.ops.check import Judgement, Trial, judge
+from jido.ops.gaps import norm, on_host
 from jido.ops.operation import Problem
 
 _ROUNDING = 2.0**-12
@@ -29,12 +31,13 @@ _MOST_LIKENESS = 0.3
 
 def _sum_length(problem: Problem) -> int:
     """0 where fp16 sums are not allowed for."""
-    if problem.dtype != "fp16" or problem.backward or not problem.op.sum_length:
+    op = problem.op
+    if problem.dtype != "fp16" or problem.backward or not (op.sum_length and op.sample):
         return 0
-    return problem.op.sum_length(**problem.size)
+    return op.sum_length(**problem.size)
 
 
-def judge_with_fp16_sums(outputs: Sequence[Array], trial: Trial) -> Judgement:
+def judge_with_fp16_sums(outputs: Sequence[Any], trial: Trial) -> Judgement:
     """As `judge`, except for an error that fp16 sums explain and a coarser dtype does not."""
     strict, answer, terms = judge(outputs, trial), trial.answers[0], _sum_length(trial.problem)
     if not (strict.fault and strict.relative and answer.tolerance):
@@ -43,7 +46,7 @@ def judge_with_fp16_sums(outputs: Sequence[Array], trial: Trial) -> Judgement:
     of_sums = _ROUNDING * math.sqrt(terms / _TERMS_IN_A_ROUNDING / 2)
     # It follows this output's own error, so that one wrong element stands out as it did.
     tolerance = _ELEMENT_SPREAD * min(of_sums, strict.relative)
-    if tolerance <= answer.tolerance or answer.values.size < _LEAST_VALUES:
+    if tolerance <= answer.tolerance or math.prod(answer.values.shape) < _LEAST_VALUES:
         return strict
     allowed = min(math.hypot(answer.tolerance, of_sums), _MOST_ERROR)
     if strict.relative > allowed:
@@ -51,14 +54,19 @@ def judge_with_fp16_sums(outputs: Sequence[Array], trial: Trial) -> Judgement:
     wider = judge(outputs, replace(trial, answers=[replace(answer, tolerance=tolerance)]))
     if wider.fault:
         return wider
-    if _shows_bf16(outputs[0][answer.index], trial):
+    if _shows_bf16(on_host(outputs[0]), trial):
         return replace(strict, fault=f"{strict.fault} (the error has the pattern of bf16)")
     return replace(wider, fp16_terms=terms)
 
 
-def _shows_bf16(values: Array, trial: Trial) -> bool:
+def _shows_bf16(output: Array, trial: Trial) -> bool:
+    """By a sample of the output, which every operation with long sums has."""
+    problem, operands = trial.problem, list(map(on_host, trial.operands))
+    assert problem.op.sample
+    right = problem.op.sample(*operands, **problem.keywords)
+    values = output[right.index]
     if np.array_equal(values, round_to(values, "bf16")):
         return True
-    right = trial.answers[0].values
-    shift = trial.answer_in_bf16 - right
-    return abs(float(np.sum((values - right) * shift))) > _MOST_LIKENESS * norm(shift) ** 2
+    coarse = (round_to(each, "bf16") for each in operands)
+    shift = problem.op.sample(*coarse, **problem.keywords).values - right.values
+    return abs(float(np.sum((values - right.values) * shift))) > _MOST_LIKENESS * norm(shift) ** 2

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jido.dtypes import Array
-from jido.ops.check import Answer, norm
+from jido.ops.check import Answer
+from jido.ops.gaps import norm
 from jido.ops.operation import Problem
 from jido.ops.programs import flattened
 from jido.ops.reference import BadReference, outputs_of

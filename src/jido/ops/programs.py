@@ -174,13 +174,17 @@ def as_function(bind: Bind) -> Callable[..., Any]:
     return copy
 
 
-def arranged(values: Array, layout: Layout | None) -> Array:
+def arranged(values: Any, layout: Layout | None) -> Any:
     return values.transpose(layout) if layout else values
 
 
-def restored(values: Array, layout: Layout | None) -> Array:
+def inverse(layout: Layout | None) -> Layout | None:
+    return tuple(layout.index(axis) for axis in sorted(layout)) if layout else None
+
+
+def restored(values: Any, layout: Layout | None) -> Any:
     """The inverse of `arranged`."""
-    return values.transpose([layout.index(axis) for axis in sorted(layout)]) if layout else values
+    return arranged(values, inverse(layout))
 
 
 def flattened(result: Any) -> list[Any]:

@@ -14,7 +14,6 @@ from jido.harness.files import PathLike
 from jido.harness.placement import CPU, Placement, choose_placements
 from jido.harness.session import Session, open_result
 from jido.kernels.ceilings import ensure_ceilings
-from jido.kernels.plan import make_plans
 from jido.kernels.run import KernelJob
 from jido.models import plan
 from jido.models.job import open_models
@@ -90,7 +89,7 @@ class ProfileJob:
             timeout_s=DEFAULT_TIMEOUT_S,
             budget_s=session.elapsed_s + (own.budget_s or _REPLAY_S),
         )
-        KernelJob(make_plans(settings, self.found), self.result).measure(session)
+        KernelJob.planned(self.result, settings, self.found).measure(session)
 
 
 def _settings(given: Mapping[str, Any]) -> Settings:

@@ -16,7 +16,7 @@ _MIN_SAMPLE_S = 1e-4
 _WARM_CHUNK_S = 2e-3
 _STEADY_CHUNKS = 3
 _IMPROVEMENT = 0.97
-_CHANCE = random.SystemRandom()  # A kernel can seed the usual one.
+CHANCE = random.SystemRandom()  # A kernel can seed the usual one.
 
 
 Inspect = Callable[[Any], object]
@@ -110,7 +110,7 @@ def time_block(
     The block first runs untimed for `settle_s`: another process has just had the caches, and
     this one's threads are still waking.
     """
-    inspected = _CHANCE.randrange(samples) if inspect else None
+    inspected = CHANCE.randrange(samples) if inspect else None
     with collector_paused():
         waited_before, start = timer.waited_s(), timer.clock()
         while timer.clock() - start < settle_s:

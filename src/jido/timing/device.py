@@ -7,7 +7,7 @@ from itertools import compress
 from time import perf_counter
 from typing import Any, Protocol
 
-from jido.timing.blocks import Block, Inspect, Timer, time_block
+from jido.timing.blocks import CHANCE, Block, Inspect, Timer, time_block
 
 Launch = Callable[[], Any]
 
@@ -124,10 +124,12 @@ def time_device_block(
     start = perf_counter()
     while perf_counter() - start < settle_s:
         events.samples_s(samples)
-    by_events = events.samples_s(samples, inspect)
-    if inspect and settle_s:
+    # A reply holds one output, from either series.
+    of_events = CHANCE.random() < 0.5
+    by_events = events.samples_s(samples, inspect if of_events else None)
+    if inspect and of_events and settle_s:
         events.samples_s(samples)  # The device has been idle.
-    by_clock = time_block(timer, samples, 1, 0.0, inspect)
+    by_clock = time_block(timer, samples, 1, 0.0, None if of_events else inspect)
     return Block(by_events, by_clock.waited_s, by_clock.samples_s)
 
 

@@ -23,7 +23,7 @@ _SERVERS = {
     "ceilings": "jido.worker.ceilings:CeilingServer",
     "kernels": "jido.worker.kernels:KernelServer",
     "models": "jido.worker.models.server:ModelServer",
-    "modules": "jido.worker.module_server:ModuleServer",
+    "reference": "jido.worker.reference:ReferenceServer",
     "originals": "jido.worker.models.original:OriginalServer",
     "runbook": "jido.worker.runbook.server:RunbookServer",
 }

@@ -13,11 +13,11 @@ import numpy as np
 from jido.backends.adapter import Unsupported
 from jido.dtypes import DTYPES, WHOLE_TYPES, Array
 from jido.ops import Problem
+from jido.ops.gaps import same
 from jido.timing.blocks import Inspect
 from jido.timing.run_queue import waited_s
 from jido.worker.failures import BadOutput, ProgramError, ProgramLost
 from jido.worker.lifetime import dying_with_parent
-from jido.worker.outputs import Outputs
 
 PROTOCOL_VERSION = 1
 
@@ -108,7 +108,7 @@ class ExternalCase:
         if any(operand.in_place for operand in problem.operands):
             raise Unsupported("the protocol has no operands that change in place")
         self._program, self.problem = program, problem
-        self.timer, self.outputs = ExternalTimer(program), Outputs(self.read)
+        self.timer, self.equal = ExternalTimer(program), same
         self.user_file, self.converted = None, False
         params = [f"{name}={int(value or 0)}" for name, value in problem.params.items()]
         words = ["prepare", problem.op.name, problem.dtype, problem.shape_text, *params]
@@ -134,9 +134,9 @@ class ExternalCase:
         parts = np.split(self._program.read_floats(count), ends[:-1])
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    def checksums(self) -> dict[str, int]:
+    def changed(self, operands: Sequence[Array], activations: Sequence[Array]) -> list[str]:
         """Its operands are out of sight."""
-        return {}
+        return []
 
     def _load(self, name: str, values: Array) -> None:
         self._program.ask(f"load {name} {values.size}", values.astype("<f4").tobytes())

@@ -27,6 +27,10 @@ class ProgramLost(Exception):
     """The program has ended, or the conversation can no longer be trusted."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(describe(error)))
+
+
 def failure_reply(error: BaseException, user_file: str | None) -> Message:
     status, reason = "crashed", describe(error, user_file)
     if isinstance(error, ProgramError | ProgramLost | BadReference):
@@ -37,7 +41,7 @@ def failure_reply(error: BaseException, user_file: str | None) -> Message:
         status, reason = "incorrect", str(error)
     elif isinstance(error, NotImplementedError) or _NO_KERNEL.search(reason):
         status = "unsupported"
-    elif isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(reason):
+    elif is_out_of_memory(error):
         status = "out_of_memory"
     elif "does not require grad" in reason:
         reason += "; autograd is off, so use --backward, or torch.enable_grad() in the function"

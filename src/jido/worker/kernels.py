@@ -4,6 +4,7 @@ import gc
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import lru_cache
 from importlib import import_module
 from time import perf_counter
 from typing import Any
@@ -12,23 +13,59 @@ import numpy as np
 
 from jido.backends import plugins
 from jido.backends.adapter import Adapter, Declined, NoDevice, Program, Target, Tracing, calling
-from jido.backends.cuda_driver import CudaQueue
-from jido.dtypes import WHOLE_TYPES, Array
-from jido.ops import OPERATIONS, Problem
-from jido.ops.modules import module_operation
-from jido.ops.user_code import declared_operations, load_module
+from jido.backends.cuda_driver import ALLOCATOR, CudaQueue, DeviceArray
+from jido.dtypes import WHOLE_TYPES
+from jido.ops import Problem
+from jido.ops.lookup import problem_in
+from jido.ops.user_code import load_module
 from jido.timing import blocks, device
 from jido.timing.reuse import repeat_share
 from jido.wire import Message
-from jido.worker import memory
+from jido.worker import buffers, memory
 from jido.worker.external import ExternalCase, ExternalProgram
 from jido.worker.loaded import LoadedCase
+
+
+class _Slot:
+    """A case, and the shared buffers through which its operands come and its outputs go."""
+
+    case: Any
+    """A `LoadedCase` or an `ExternalCase`."""
+    meter: memory.DeviceMeter | None = None
+    device_bytes: int | None = None
+
+    def __init__(self) -> None:
+        self.borrowed = buffers.Borrowed()
+        self.handles: dict[str, buffers.Handle] = {}
+        self.places: list[Any] | None = None
+        """Of the output that it has put in the outbox, for the reply to name."""
+        self.differing: list[Any] | None = None
+        """A later output that is not the same. No call has been made since."""
+
+    def arrays(self, name: str) -> list[Any]:
+        return self.borrowed.arrays(self.handles[name])
+
+    def post(self, outputs: list[Any]) -> None:
+        self.places = buffers.fill(self.borrowed.buffer(self.handles["outbox"]), outputs)
+
+    def inspect(self, result: Any) -> None:
+        self.post(self.case.read(result))
+
+    def reply(self, fields: dict[str, Any]) -> Message:
+        places, self.places = self.places, None
+        return Message("ok", {**fields, "outputs": places})
+
+
+def _rolled(values: buffers.Shared, shift: int) -> buffers.Shared:
+    if isinstance(values, DeviceArray):
+        return values.rolled(shift)
+    return np.asarray(np.roll(values, shift))
 
 
 class KernelServer:
     adapter: Adapter
     backend: str
-    meter: memory.Meter | memory.DeviceMeter
+    meter: memory.Meter
 
     def __init__(self) -> None:
         self.kernel: Callable[..., Any] | None = None
@@ -36,8 +73,7 @@ class KernelServer:
         self.user_file: str | None = None
         self.program: ExternalProgram | None = None
         self.cache: device.Queue | None = None
-        self.device_bytes: int | None = None
-        self.cases: dict[int, LoadedCase | ExternalCase] = {}
+        self.slots: dict[int, _Slot] = {}
         """By the `slot` that requests name."""
         self._cases_are_frozen = False
         self._latest_slot: int | None = None
@@ -59,8 +95,14 @@ class KernelServer:
         if self.target.device == "cuda" and self.adapter.accelerator:
             self.cache = self.adapter.accelerator.queue or CudaQueue(self.target.flush_bytes)
         fields = {"version": str(self.adapter.version), "dtypes": list(self.adapter.dtypes)}
-        python = platform.python_version()
-        return Message("ok", {**fields, "python": python, "empty_call_s": blocks.empty_call_s()})
+        accelerator = self.adapter.accelerator
+        traits = {
+            "python": platform.python_version(),
+            "empty_call_s": blocks.empty_call_s(),
+            "shares_cuda": bool(accelerator and accelerator.sharing),
+            "counts_whole_device": bool(accelerator and accelerator.allocator is ALLOCATOR),
+        }
+        return Message("ok", {**fields, **traits})
 
     def load_kernel(self, request: Message) -> Message:
         names = self._load_kernel(**request.fields)
@@ -79,54 +121,55 @@ class KernelServer:
 
     def release(self, request: Message) -> Message:
         """Drop a case, and start counting memory for the next."""
-        self.cases.pop(request.fields.get("slot", 0), None)
-        if self._cases_are_frozen and not self.cases:
+        if slot := self.slots.pop(request.fields.get("slot", 0), None):
+            slot.borrowed.close()
+        del slot
+        if self._cases_are_frozen and not self.slots:
             gc.unfreeze()
-        self._cases_are_frozen = bool(self.cases)
-        accelerator = self.adapter.accelerator
-        self.meter = memory.DeviceMeter(accelerator.allocator) if accelerator else memory.Meter()
+        self._cases_are_frozen = bool(self.slots)
+        self.meter = memory.Meter()
+        if (accelerator := self.adapter.accelerator) and accelerator.allocator:
+            accelerator.allocator.give_back()
         # Collecting a framework's own objects again would cost 0.1 s for each case.
         gc.freeze()
         return Message("ok")
 
     def prepare(self, request: Message) -> Message:
-        fields, slot = request.fields, request.fields.get("slot", 0)
-        self._latest_slot = slot
+        fields, number = request.fields, request.fields.get("slot", 0)
+        self._latest_slot = number
         if solution := fields.get("solution"):
             self._load_kernel(**solution)
             if not callable(self.kernel):
                 raise NameError(f"its file has no {solution['function']}")
         self.user_file = self.kernel_file or fields["op_file"]
-        if fields["module"]:
-            op = module_operation(fields["op"], fields["module"])
-        else:
-            known = declared_operations(fields["op_file"]) if fields["op_file"] else OPERATIONS
-            op = known[fields["op"]]
-        problem = Problem(op, tuple(fields["shape"]), *fields["problem"])
+        problem, slot = problem_in(fields), _Slot()
+        self.slots[number], slot.handles = slot, fields["buffers"]
+        operands = slot.arrays("operands")
         if self.program:
-            self.cases[slot] = external = ExternalCase(self.program, problem, request.arrays)
+            slot.case = ExternalCase(self.program, problem, operands)
             described = self.program.description or None
             return Message(
-                "ok", {"compute_dtype": external.compute_dtype, "implementation": described}
+                "ok", {"compute_dtype": slot.case.compute_dtype, "implementation": described}
             )
-        if self.adapter.accelerator:
-            self.adapter.accelerator.allow_tf32(problem.dtype == "tf32")
-            # Afresh, since a count for the whole device has moved with the other workers.
-            self.meter = memory.DeviceMeter(self.adapter.accelerator.allocator)
+        if accelerator := self.adapter.accelerator:
+            accelerator.allow_tf32(problem.dtype == "tf32")
+            slot.meter = memory.DeviceMeter(accelerator.allocator)
         start = perf_counter()
-        program = self._program(problem, request.arrays, fields.get("compiled", False))
+        program = self._program(problem, operands, fields.get("compiled", False))
         build_s = perf_counter() - start
-        case = LoadedCase(self.adapter, problem, program, request.arrays, self.user_file)
-        self.cases[slot] = case
-        self.device_bytes = program.device_bytes
+        slot.case = case = LoadedCase(self.adapter, problem, program, operands, self.user_file)
+        slot.device_bytes = program.device_bytes
         facts = {
             "compute_dtype": program.compute_dtype,
             "implementation": case.implementation,
             "copies_to_host": program.copies_to_host,
         }
+        self.adapter.wait(None)
+        if slot.meter:
+            slot.meter.prepared()
         return Message("ok", {**facts, "build_s": build_s + case.bind_s})
 
-    def _program(self, problem: Problem, operands: Sequence[Array], compiled: bool) -> Program:
+    def _program(self, problem: Problem, operands: Sequence[Any], compiled: bool) -> Program:
         function = self.kernel or problem.op.implementations.get(self.backend)
         if function is None:
             return self.adapter.build(problem, operands)
@@ -134,89 +177,113 @@ class KernelServer:
             return self.adapter.wrap(function, problem, compiled)
         return Program(calling(function, **problem.keywords))
 
-    def _case(self, request: Message) -> LoadedCase | ExternalCase:
+    def _slot(self, request: Message) -> _Slot:
         """The one that the request names, with any new activations that it brings."""
-        slot = request.fields.pop("slot", 0)
-        case = self.cases[slot]
-        self.user_file = case.user_file
-        # A user's kernel may keep a workspace for its latest shape only.
-        if slot != self._latest_slot and isinstance(case, LoadedCase) and case.events:
-            case.events.capture_again()
-        self._latest_slot = slot
-        if request.arrays:
-            case.feed(request.arrays)
-            case.outputs.trial = request.fields.pop("trial", case.outputs.trial + 1)
-            request.arrays = ()
-        return case
+        number = request.fields.pop("slot", 0)
+        slot = self.slots[number]
+        case, self.user_file = slot.case, slot.case.user_file
+        if number != self._latest_slot and isinstance(case, LoadedCase):
+            if self.adapter.accelerator:
+                self.adapter.accelerator.allow_tf32(case.problem.dtype == "tf32")
+            if case.events:  # A user's kernel may keep a workspace for its latest shape only.
+                case.events.capture_again()
+        self._latest_slot = number
+        if handles := request.fields.pop("buffers", None):
+            slot.handles = handles
+            case.feed(slot.arrays("activations"))
+        return slot
 
     def arm(self, request: Message) -> Message:
-        case, cold = self._case(request), bool(self.target.flush_bytes)
-        assert isinstance(case, LoadedCase)
+        case, cold = self._slot(request).case, bool(self.target.flush_bytes)
         return Message("ok", case.arm(self.cache, cold, **request.fields))
 
     def call(self, request: Message) -> Message:
-        """Call once, and return the output to be checked."""
-        case = self._case(request)
-        before = case.checksums() if self.user_file else {}
-        if request.fields.get("metered", True):
-            self.meter.start_call()
+        """Call once, and post the output to be checked."""
+        slot = self._slot(request)
+        if metered := request.fields.get("metered", True):
+            (slot.meter or self.meter).start_call()
         start = perf_counter()
-        result: Any = case.call()
-        fields: dict[str, Any] = {"call_s": perf_counter() - start, "converted": case.converted}
-        fields["peak_bytes"] = self._peak_bytes()
-        case.outputs.inspect(result, always=True)
-        after = case.checksums() if self.user_file else {}
-        fields["changed"] = [name for name in before if before[name] != after[name]]
-        return case.outputs.reply(fields)
+        result: Any = slot.case.call()
+        fields = {"call_s": perf_counter() - start, "converted": slot.case.converted}
+        fields["peak_bytes"] = self._peak_bytes(slot) if metered else None
+        slot.inspect(result)
+        given = (slot.arrays(name) for name in ("operands", "activations"))
+        return slot.reply(
+            {**fields, "changed": slot.case.changed(*given) if self.user_file else []}
+        )
 
     def checked_calls(self, request: Message) -> Message:
-        """Call as if timing, until an output is new, or the calls or the time are used up."""
-        case, calls = self._case(request), 0
-        deadline = perf_counter() + request.fields["limit_s"]
-        while calls < request.fields["calls"] and not case.outputs.unseen:
-            case.timer.per_call_s(1, case.outputs.inspect)
+        """Call as if timing, until an output differs from the first, or calls or time are used up.
+
+        Most kernels repeat their answer to the bit, so the first one's check settles the rest.
+        """
+        slot, calls = self._slot(request), 1
+        case, deadline = slot.case, perf_counter() + request.fields["limit_s"]
+        case.timer.per_call_s(1, slot.inspect)
+        first = slot.borrowed.arrays({**slot.handles["outbox"], "places": slot.places})
+
+        def compare(result: Any) -> None:
+            outputs = case.read(result)
+            if len(outputs) != len(first) or not all(map(case.equal, outputs, first)):
+                slot.differing = outputs
+
+        while calls < request.fields["calls"] and perf_counter() < deadline:
+            case.timer.per_call_s(1, compare)
             calls += 1
-            if perf_counter() > deadline:
+            if slot.differing is not None:
                 break
-        return case.outputs.reply({"calls": calls})
+        return slot.reply({"calls": calls, "differs": slot.differing is not None})
+
+    def post_differing(self, request: Message) -> Message:
+        slot = self._slot(request)
+        assert slot.differing is not None
+        slot.post(slot.differing)
+        slot.differing = None
+        return slot.reply({})
 
     def repeat_share(self, request: Message) -> Message:
-        activations = request.arrays
-        case = self._case(request)
-
+        slot = self._slot(request)
+        case, activations = slot.case, slot.arrays("activations")
         # Integers and generated values may mean something only in their order.
         operands = (each for each in case.problem.operands if not each.constant)
         free = [x.dtype not in WHOLE_TYPES and not x.generate for x in operands]
 
-        def call_s(shift: int) -> float:
+        @lru_cache(1)
+        def shifted(shift: int) -> list[Any]:
             pairs = zip(activations, free, strict=True)
-            case.feed([np.asarray(np.roll(values, shift * rolls)) for values, rolls in pairs])
-            return case.timer.per_call_s(1)
+            return [_rolled(values, shift) if rolls else values for values, rolls in pairs]
+
+        def call_s(shift: int) -> float:
+            case.feed(shifted(shift))
+            return float(case.timer.per_call_s(1))
 
         share = repeat_share(call_s, request.fields["limit_s"])
         case.feed(activations)
         return Message("ok", {"share": share})
 
     def peak(self, request: Message) -> Message:
-        case = self._case(request)
-        self.meter.start_call()
-        _held = case.call()  # Some allocators count only what is still in use.
-        return Message("ok", {"peak_bytes": self._peak_bytes()})
+        slot = self._slot(request)
+        (slot.meter or self.meter).start_call()
+        _held = slot.case.call()  # Some allocators count only what is still in use.
+        return Message("ok", {"peak_bytes": self._peak_bytes(slot)})
 
-    def _peak_bytes(self) -> int | None:
-        return None if self.program else self.device_bytes or self.meter.peak_bytes()
+    def _peak_bytes(self, slot: _Slot) -> int | None:
+        if self.program:
+            return None
+        return slot.device_bytes or (slot.meter or self.meter).peak_bytes()
 
     def warm_until_steady(self, request: Message) -> Message:
-        timer = self._case(request).timer
+        timer = self._slot(request).case.timer
         return Message("ok", asdict(blocks.warm_until_steady(timer, **request.fields)))
 
     def warm_fixed(self, request: Message) -> Message:
-        return Message("ok", asdict(blocks.warm_fixed(self._case(request).timer, **request.fields)))
+        timer = self._slot(request).case.timer
+        return Message("ok", asdict(blocks.warm_fixed(timer, **request.fields)))
 
     def time_block(self, request: Message) -> Message:
-        """If it is `checked`, any new output of a timed call comes with the reply."""
-        case, fields = self._case(request), request.fields
-        inspect = case.outputs.inspect if fields.pop("checked", False) else None
+        """If it is `checked`, the output of one timed call is posted."""
+        slot, fields = self._slot(request), request.fields
+        case, inspect = slot.case, slot.inspect if fields.pop("checked", False) else None
         if isinstance(case, LoadedCase) and case.events:
             samples, settle_s = fields["samples"], fields["settle_s"]
             block = device.time_device_block(
@@ -224,11 +291,10 @@ class KernelServer:
             )
         else:
             block = blocks.time_block(case.timer, **fields, inspect=inspect)
-        return case.outputs.reply(vars(block))
+        return slot.reply(vars(block))
 
     def keep_busy(self, request: Message) -> Message:
-        case = self._case(request)
-        assert isinstance(case, LoadedCase)
+        case = self._slot(request).case
         return Message(
             "ok", asdict(device.keep_busy(case.events, case.plain_timer, **request.fields))
         )

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from jido.backends.adapter import Adapter, Launch, Program
+from jido.backends.cuda_driver import DeviceArray
 from jido.dtypes import Array
 from jido.ops import Operand, Problem
-from jido.ops.programs import Layout, arranged, flattened, restored
+from jido.ops.gaps import same
+from jido.ops.programs import Layout, arranged, flattened, inverse, restored
 from jido.timing.blocks import Inspect, Timer
 from jido.timing.device import ColdTimer, EventTimer, Queue
 from jido.timing.run_queue import waited_s
+from jido.worker.buffers import Shared
 from jido.worker.failures import BadOutput
-from jido.worker.outputs import Outputs
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,10 @@ class LoadedCase:
         adapter: Adapter,
         problem: Problem,
         program: Program,
-        operands: Sequence[Array],
+        operands: Sequence[Shared],
         user_file: str | None = None,
     ) -> None:
-        self.user_file, self.outputs = user_file, Outputs(self.read)
+        self.user_file = user_file
         self.converted = False
         """A user's function has returned something other than a plain array."""
         self._adapter, self.problem, self._program = adapter, problem, program
@@ -55,6 +57,8 @@ class LoadedCase:
             for name, operand in self._operands.items()
             if not (operand.constant and program.holds_constants)
         }
+        on_device = any(isinstance(each, DeviceArray) for each in operands)
+        self._sharing = adapter.accelerator.sharing if adapter.accelerator and on_device else None
         self._extras = [adapter.place(*extra) for extra in program.extras]
         self._in_place = {name: given[name] for name, x in self._operands.items() if x.in_place}
         self.events: EventTimer | None = None
@@ -82,7 +86,7 @@ class LoadedCase:
         clock = "wall_clock+cold" if cold and cache else "wall_clock"
         return {"clock": clock, "events": self.events and self.events.method}
 
-    def feed(self, activations: Sequence[Array]) -> None:
+    def feed(self, activations: Sequence[Shared]) -> None:
         """Replace the activations in place, so that a cache keyed on the array is caught."""
         names = [name for name, operand in self._operands.items() if not operand.constant]
         given = dict(zip(names, activations, strict=True))
@@ -96,8 +100,8 @@ class LoadedCase:
         self._adapter.wait(result)
         return result
 
-    def read(self, result: Any) -> list[Array]:
-        """Copies on the host, in the operation's own layout, as `judge` takes them."""
+    def read(self, result: Any) -> list[Any]:
+        """In the operation's own layout, as `judge` takes them. The next call may change them."""
         problem, program = self.problem, self._program
         outputs = flattened(result)
         layouts = [program.output_layout] * len(outputs)
@@ -107,18 +111,41 @@ class LoadedCase:
         else:
             outputs += [self._arrays[name] for name in self._in_place]
             layouts += map(program.layouts.get, self._in_place)
-        return list(map(self._copy, outputs, layouts))
+        return list(map(self._plain, outputs, layouts))
 
-    def checksums(self) -> dict[str, int]:
-        """Of the operands that a call must leave alone."""
-        kept = (pair for pair in self._arrays.items() if pair[0] not in self._in_place)
-        return {name: hash(self._adapter.fetch(array).tobytes()) for name, array in kept}
+    def changed(self, operands: Sequence[Shared], activations: Sequence[Shared]) -> list[str]:
+        """The operands that a call must leave alone, and that no longer hold these values."""
+        given = dict(zip(self._operands, operands, strict=True))
+        names = (name for name, operand in self._operands.items() if not operand.constant)
+        given.update(zip(names, activations, strict=True))
 
-    def _copy(self, output: Any, layout: Layout | None) -> Array:
+        def holds(name: str) -> bool:
+            held = self._plain(self._arrays[name], self._layout(self._operands[name]))
+            return self.equal(held, given[name])
+
+        suspects = [name for name in self._arrays if not (name in self._in_place or holds(name))]
+        if suspects:  # A device's own format may be unable to hold the values at all.
+            self._write({name: given[name] for name in suspects})
+        return list(filter(holds, suspects))
+
+    def equal(self, a: Shared, b: Shared) -> bool:
+        if self._sharing and isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+            return (a.shape, a.dtype) == (b.shape, b.dtype) and self._sharing.equal(a, b)
+        return same(*(x.on_host() if isinstance(x, DeviceArray) else x for x in (a, b)))
+
+    def _plain(self, output: Any, layout: Layout | None) -> Any:
+        """Where the operands came from, if it is there."""
+        exact = self.problem.dtype == "int8"
+        there: DeviceArray | None = None
+        if self._sharing:
+            there = self._sharing.as_device_array(output, inverse(layout))
+        if there and not (exact and there.dtype.kind == "f"):
+            return there
         values = self._fetch(output)
-        exact = values.dtype.kind in "iub" or self.problem.dtype == "int8"
-        with np.errstate(over="ignore"):
-            return restored(values.astype(values.dtype if exact else np.float32), layout)
+        if values.dtype.kind not in "iub" and not exact:
+            with np.errstate(over="ignore"):
+                values = values.astype(np.float32, copy=False)
+        return restored(values, layout)
 
     def _fetch(self, output: Any) -> Array:
         try:
@@ -130,7 +157,7 @@ class LoadedCase:
             raise BadOutput(f"it returned a {kind}, not an array of real numbers") from error
         return values
 
-    def _write(self, values: dict[str, Array]) -> None:
+    def _write(self, values: dict[str, Shared]) -> None:
         for name, own in values.items():
             wanted = self._as_wanted(self._operands[name], own)
             self._arrays[name] = self._adapter.overwrite(self._arrays[name], *wanted)
@@ -141,11 +168,13 @@ class LoadedCase:
         self._write(self._in_place)
         return self.plain_timer
 
-    def _as_wanted(self, operand: Operand, values: Array) -> tuple[Array, str]:
-        program, name = self._program, operand.name
-        upstream = operand in self.problem.upstream
-        layout = program.output_layout if upstream else program.layouts.get(name)
-        return arranged(values, layout), program.dtypes.get(name, self.problem.dtype_of(operand))
+    def _as_wanted(self, operand: Operand, values: Shared) -> tuple[Any, str]:
+        dtype = self._program.dtypes.get(operand.name, self.problem.dtype_of(operand))
+        return arranged(values, self._layout(operand)), dtype
+
+    def _layout(self, operand: Operand) -> Layout | None:
+        program, upstream = self._program, operand in self.problem.upstream
+        return program.output_layout if upstream else program.layouts.get(operand.name)
 
     def _bound(self) -> Launch:
         arrays = [*self._arrays.values(), *self._extras]

@@ -85,22 +85,28 @@ class Meter:
         status = _status_bytes() if self._usable else {}
         if "RssAnon" not in status:
             return None
-        # Library code that the call paged in is not its memory.
-        return status["VmHWM"] - status["RssFile"] - self._before
+        # Library code that the call paged in is not its memory, and nor are shared operands.
+        return status["VmHWM"] - status["RssFile"] - status.get("RssShmem", 0) - self._before
 
 
 class DeviceMeter:
+    """One case's own: what it holds once it is prepared, and what a call adds to that."""
+
     def __init__(self, allocator: Allocator | None) -> None:
-        self._allocator = allocator
-        return_freed_memory()
+        self._allocator, self._held, self._before = allocator, 0, 0
         if allocator:
             allocator.give_back()
-            allocator.reset_peak()
-            self._before = allocator.used_bytes()
+        self.start_call()
+
+    def prepared(self) -> None:
+        before = self._before
+        self.start_call()
+        self._held = self._before - before
 
     def start_call(self) -> None:
         if self._allocator:
             self._allocator.reset_peak()
+            self._before = self._allocator.used_bytes()
 
     def peak_bytes(self) -> int | None:
-        return self._allocator.used_bytes() - self._before if self._allocator else None
+        return self._held + self._allocator.used_bytes() - self._before if self._allocator else None

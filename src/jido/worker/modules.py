@@ -1,9 +1,11 @@
 """What jido derives from a PyTorch module: its size, its right answers and its ONNX export."""
 
+import math
 import weakref
-import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -13,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from jido.backends import file_cache
+from jido.backends import torch_device
 from jido.backends.adapter import Unsupported
 from jido.backends.torch_modules import (
     OfTensors,
@@ -25,16 +27,23 @@ from jido.backends.torch_modules import (
     problem_file,
     tensors_in,
 )
-from jido.dtypes import DTYPES, SPELLINGS, WHOLE_TYPES, Array, round_to
-from jido.ops.draw import HARD_PEAK
+from jido.dtypes import DTYPES, SPELLINGS, WHOLE_TYPES
+from jido.ops import Problem
+from jido.ops.check import Answer, Trial, is_checkable
+from jido.ops.draw import ERROR_MULTIPLE, HARD_PEAK, loosened
+from jido.ops.gaps import Gap, Recomputed, count, gap
 from jido.ops.reference import BadReference
 from jido.worker import onnx_export
+from jido.worker.failures import is_out_of_memory
+from jido.worker.torch_reference import TorchReference
 
 _NUDGES = 8
+_MARKED = 4096
+_MOSTLY_ROUNDING = 0.05
+_SAME = 1e-11
+_HOST_PIECE, _DEVICE_PIECE = 1 << 21, 1 << 28
 _CONVOLUTION_ELEMENTS = 1 << 21
 _CONVOLUTIONS = {getattr(torch, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in "123"}
-
-Facts = Mapping[str, Any]
 
 
 class _LiveElements(TorchDispatchMode):  # type: ignore[misc]
@@ -141,116 +150,223 @@ def _in_dtype(tensors: Sequence[Any], dtype: Any) -> list[Any]:
     return [x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for x in tensors]
 
 
-def _host(tensor: Any) -> Array:
-    wide = tensor.dtype == torch.float64 or not tensor.is_floating_point()
-    values: Array = (tensor if wide else tensor.float()).detach().contiguous().numpy()
-    return values
+def _is_same(a: Any, b: Any) -> bool:
+    return bool(a.shape == b.shape and (found := gap(a, b)).error <= _SAME * found.size)
 
 
-class ModuleReference:
+class ModuleWorkload:
     """A module in one dtype, and the same weights in float64."""
 
-    def __init__(self, facts: Facts, dtype: str, backward: bool) -> None:
-        self._facts, self._dtype, self._backward = facts, dtype, backward
-        self._type, path = _torch_dtype(dtype), facts["path"]
+    def __init__(self, reference: TorchReference, problem: Problem, most_answer_bytes: int) -> None:
+        assert problem.op.module
+        self._reference, self._problem, self._facts = reference, problem, problem.op.module
+        self.memory, self.shared, self.own = reference.memory, reference.shared, reference.own
+        self._device, self._most_answer_bytes = reference.device, most_answer_bytes
+        self._type, path = _torch_dtype(problem.dtype), self._facts["path"]
+        arguments = example_arguments(path)
         # Not a copy: a lambda in the module would go on calling the original's layers.
         self._narrow, self._wide = (
-            OfTensors(built(path), example_arguments(path), facts["state"]).to(self._type)
+            OfTensors(built(path), arguments, self._facts["state"]).to(self._device, self._type)
             for _ in range(2)
         )
         self._wide.double()
-        self._first: list[Any] = []
-        self._upstream: list[Any] = []
-        self._digest = 0
-        self._chance = torch.Generator().manual_seed(0)
+        self._chance = torch.Generator(self._device).manual_seed(0)
+        self.call_s = 0.0
 
-    def draw(self, number: int, hard: bool) -> tuple[dict[str, Any], list[Array]]:
-        """The operands, then for each output its right answer, PyTorch's own, and what is sure."""
-        inputs = self._inputs(number, hard)
-        self._upstream = []
-        torch.manual_seed(number)
-        right = self._run(self._wide, inputs, torch.float64)
-        torch.manual_seed(number + 1)
-        before, began_s = torch.get_rng_state(), perf_counter()
-        # A gradient jumps where rounding moves a value across a kink, such as ReLU's.
-        own = self._run(
-            self._narrow, self._nudged(inputs) if self._backward else inputs, self._type
+    def draw(self, first: Trial | None) -> Trial:
+        inputs = self._inputs(1 if first else 0)
+        marks = (
+            torch.equal(x.reshape(-1)[:_MARKED], y.reshape(-1)[:_MARKED])
+            for x, y in zip(inputs, first.operands if first else (), strict=False)
         )
-        fields = {
-            "call_s": perf_counter() - began_s,
-            "random": not torch.equal(before, torch.get_rng_state()),
-            "upstream": [list(each.shape) for each in self._upstream],
-            "names": self._names(len(right)),
-        }
-        arrays = list(map(_host, (*inputs, *self._upstream)))
-        for exact, near, sure in zip(right, own, self._sure(inputs, right), strict=True):
-            arrays += map(_host, (exact, near, sure))
-        if number == 0:
-            self._digest = zlib.crc32(_host(right[0]).reshape(-1)[:4096].tobytes())
-        return fields, arrays
+        if first and all(marks):  # Fixed inputs would hide a kept answer.
+            floats = [at for at, each in enumerate(inputs) if each.is_floating_point()]
+            for at in floats or range(len(inputs)):
+                turned = inputs[at].flatten().roll(1).reshape(inputs[at].shape)
+                inputs[at] = self._rounded(turned * 0.75) if floats else turned
+        return self._solved(inputs)
 
-    def _inputs(self, number: int, hard: bool) -> list[Any]:
-        drawn = [each.detach() for each in tensors_in(drawn_inputs(self._facts["path"], number))]
+    def hard(self, first: Trial) -> Iterator[tuple[str, Trial]]:
+        inputs = list(first.operands[: len(self._facts["inputs"])])
+        for at in [at for at, each in enumerate(inputs) if each.is_floating_point()][:1]:
+            peak = max(float(inputs[at].max()), -float(inputs[at].min()))
+            inputs[at] = self._rounded(inputs[at] * (HARD_PEAK / (peak or 1.0)))
+        try:
+            hard = self._solved(inputs)
+        except Exception as error:  # It may refuse large inputs, as a probability would.
+            if is_out_of_memory(error):
+                raise
+            return
+        if is_checkable(hard):
+            answers = [loosened(answer, self._problem.dtype) for answer in hard.answers]
+            yield "its first input", replace(hard, answers=answers)
+
+    def _inputs(self, number: int) -> list[Any]:
+        """They are drawn on the device, unless the file's own code cannot be."""
+        path = self._facts["path"]
+        try:
+            with self._as_default():
+                arguments = drawn_inputs(path, number)
+        except (RuntimeError, TypeError):
+            arguments = drawn_inputs(path, number)
+        drawn = [each.detach().to(self._device) for each in tensors_in(arguments)]
         if [list(x.shape) for x in drawn] != [x["shape"] for x in self._facts["inputs"]]:
             raise BadReference("get_inputs() gives other shapes each time")
-        floats = [at for at, each in enumerate(drawn) if each.is_floating_point()]
-        marks = [each.reshape(-1)[:4096].clone() for each in drawn]
-        if number == 0:
-            self._first = marks
-        elif all(map(torch.equal, marks, self._first)):  # Fixed inputs would hide a kept answer.
-            for at in floats or range(len(drawn)):
-                turned = drawn[at].flatten().roll(1).reshape(drawn[at].shape)
-                drawn[at] = turned * 0.75 if floats else turned
-        if hard and floats:
-            first = drawn[floats[0]]
-            drawn[floats[0]] = first * (HARD_PEAK / (float(first.abs().max()) or 1.0))
-        if self._dtype == "tf32":
-            for at in floats:
-                drawn[at] = torch.from_numpy(round_to(_host(drawn[at]), "fp32"))
-        return [x.to(self._type) if at in floats else x for at, x in enumerate(drawn)]
+        return list(map(self._rounded, drawn))
 
-    def _run(self, module: Any, inputs: Sequence[Any], dtype: Any) -> list[Any]:
-        """The outputs or, for a backward pass, the gradients."""
-        given = _in_dtype(inputs, dtype)
-        leaves = [x.requires_grad_() for x in given if x.is_floating_point() and self._backward]
+    def _as_default(self) -> Any:
+        return nullcontext() if self._device.type == "cpu" else self._device
+
+    def _rounded(self, tensor: Any) -> Any:
+        return tensor.to(self._type).float() if tensor.is_floating_point() else tensor
+
+    def _solved(self, operands: list[Any]) -> Trial:
+        """A backward pass adds the outputs' gradients to `operands`."""
+        problem, count = self._problem, len(operands)
+        torch_device.allow_tf32(problem.dtype == "tf32")
+        torch.manual_seed(0)
+        before, began_s = self._random_state(), perf_counter()
+        # A gradient jumps where rounding moves a value across a kink, such as ReLU's.
+        inputs, upstream = self._nudged(operands) if problem.backward else operands, list[Any]()
+        own = self._run(self._narrow, inputs, self._type, upstream)
+        self._reference.wait()
+        self.call_s = min(perf_counter() - began_s, self.call_s or math.inf)
+        random = before != self._random_state()
+        if problem.backward:
+            problem = replace(problem, upstream_shapes=[tuple(each.shape) for each in upstream])
+            operands += map(self._rounded, upstream)
+        names = self._names(len(own))
+        if not (random or problem.backward) and (right := self._in_pieces(operands, own)):
+            found = list(map(gap, own, right))
+            if all(each.error <= problem.tolerance * each.size < math.inf for each in found):
+                return Trial(problem, operands, list(map(self._float_answer, names, right, found)))
+        right = self._run(self._wide, operands[:count], torch.float64, upstream)
+        parts = zip(names, right, own, self._sure(operands[:count], right), strict=True)
+        return Trial(problem, operands, [self._answer(*each, random) for each in parts])
+
+    def _random_state(self) -> list[bytes]:
+        modules = (
+            [torch] if self._device.type == "cpu" else [torch, getattr(torch, self._device.type)]
+        )
+        return [each.get_rng_state().numpy().tobytes() for each in modules]
+
+    def _run(
+        self, module: Any, inputs: Sequence[Any], dtype: Any, upstream: list[Any] | None = None
+    ) -> list[Any]:
+        """The outputs or, for a backward pass, the gradients. An empty `upstream` is drawn."""
+        given, backward = _in_dtype(inputs, dtype), self._problem.backward
+        leaves = [x.requires_grad_() for x in given if x.is_floating_point() and backward]
         widening = _InFloat64() if dtype == torch.float64 else nullcontext()
-        with torch.set_grad_enabled(self._backward), default_dtype(dtype), WithoutCuda(), widening:
+        grad_mode = torch.set_grad_enabled(backward)
+        with grad_mode, default_dtype(dtype), self._as_default(), WithoutCuda(), widening:
             outputs = module(*(x.clone() if x.requires_grad else x for x in given))
-        if not self._backward:
-            return list(outputs)
+        if not backward:
+            return [each.detach().to(self._device).contiguous() for each in outputs]
+        assert upstream is not None
         floats = [each for each in outputs if each.is_floating_point()]
-        self._upstream = self._upstream or [torch.randn(x.shape).to(self._type) for x in floats]
-        tracked = [
-            (y, dy.to(y.dtype))
-            for y, dy in zip(floats, self._upstream, strict=True)
-            if y.requires_grad
-        ]
+        upstream[:] = upstream or [self._noise(each).to(self._type) for each in floats]
+        pairs = zip(floats, upstream, strict=True)
+        tracked = [(y, dy.to(y.dtype)) for y, dy in pairs if y.requires_grad]
         if not tracked:
             raise Unsupported("no output of it has a gradient")
         wanted = [*leaves, *(each for each in module.parameters() if each.requires_grad)]
         ys, dys = zip(*tracked, strict=True)
-        return list(torch.autograd.grad(ys, wanted, dys, materialize_grads=True))
+        gradients = torch.autograd.grad(ys, wanted, dys, materialize_grads=True)
+        return [each.contiguous() for each in gradients]
+
+    def _in_pieces(self, operands: list[Any], own: Sequence[Any]) -> list[Any]:
+        """The float64 outputs of a large batch, a few samples at a time. Empty if it has none."""
+        problem, rows = self._problem, len(operands[0]) if operands[0].ndim else 0
+        most = _HOST_PIECE if self._device.type == "cpu" else _DEVICE_PIECE
+        held = problem.elements + problem.scratch_elements - 2 * problem.held_elements
+        by_sample = all(y.is_floating_point() and y.shape[:1] == (rows,) for y in own)
+        if not by_sample or rows < 4 or held < 4 * most or not (split := self._split(operands)):
+            return []
+        # Each piece reads all the weights again.
+        whole = sum(x.numel() for at, x in enumerate(operands) if at not in split)
+        step = math.ceil(rows * max(most, problem.held_elements + whole) / held)
+
+        def outputs() -> Iterator[list[Any]]:
+            for start in range(0, rows, step):
+                yield self._of_rows(operands, split, slice(start, start + step))
+
+        def of_output(at: int) -> Iterator[Any]:
+            return (each[at] for each in outputs())
+
+        if 8 * sum(y.numel() for y in own) > self._most_answer_bytes:
+            return [Recomputed(tuple(y.shape), partial(of_output, n)) for n, y in enumerate(own)]
+        right = [y.new_empty(y.shape, dtype=torch.float64) for y in own]
+        for parts, *places in zip(outputs(), *(y.split(step) for y in right), strict=True):
+            for part, place in zip(parts, places, strict=True):
+                place.copy_(part)
+        return right
+
+    def _of_rows(self, operands: Sequence[Any], split: Sequence[int], rows: slice) -> list[Any]:
+        given = [x[rows] if at in split else x for at, x in enumerate(operands)]
+        return self._run(self._wide, given, torch.float64)
+
+    def _split(self, operands: Sequence[Any]) -> list[int]:
+        """Which inputs hold the samples, if the module gives each the same answer in any batch."""
+        alike = [at for at, x in enumerate(operands) if x.shape[:1] == operands[0].shape[:1]]
+        for split in (alike, alike[:1]):
+            with suppress(RuntimeError, ValueError, AssertionError, IndexError):
+                three, one, two = (
+                    self._of_rows(operands, split, slice(*ends))
+                    for ends in ((0, 3), (0, 1), (1, 3))
+                )
+                apart = list(map(torch.cat, zip(one, two, strict=True)))
+                if all(map(_is_same, apart, three)):
+                    return split
+        return []
+
+    def _answer(self, name: str, right: Any, own: Any, sure: Any, random: bool) -> Answer:
+        """`own` is PyTorch eager's output in the case's dtype, which is right by definition."""
+        shape, everything = tuple(own.shape), own.new_ones((), dtype=torch.bool).expand(own.shape)
+        if right.shape != own.shape:
+            return Answer(shape, own, None, name, unsure=everything)
+        if not right.is_floating_point():
+            unsure = ~sure | (right != own)
+            noisy = random and count(unsure) > _MOSTLY_ROUNDING * unsure.numel()
+            return Answer(shape, right, None, name, unsure=everything if noisy else unsure)
+        unsure, found = None, gap(own, right)
+        if found.elements < own.numel() or not math.isfinite(found.error):
+            unsure = ~(right.isfinite() & own.isfinite())
+            found = gap(own, right, unsure)
+        if random and found.error > _MOSTLY_ROUNDING * found.size:
+            unsure = everything
+        return replace(self._float_answer(name, right, found), unsure=unsure)
+
+    def _float_answer(self, name: str, right: Any, found: Gap) -> Answer:
+        problem, size, floor = self._problem, found.size, 0.0
+        if (
+            found.error >= _MOSTLY_ROUNDING * size
+            or size < 2.0 ** DTYPES[problem.dtype].min_exponent
+        ):
+            # The true output is next to nothing, so an error is held against values of about 1.
+            size, floor = max(size, found.elements**0.5, 1.0), 1.0
+        tolerance = max(problem.tolerance, ERROR_MULTIPLE * found.error / size)
+        max_abs = 2 * ERROR_MULTIPLE * found.max_abs
+        return Answer(tuple(right.shape), right, tolerance, name, max_abs=max_abs, floor=floor)
 
     def _names(self, count: int) -> list[str]:
-        if not self._backward:
+        if not self._problem.backward:
             return ["the output"] if count == 1 else [f"output {n + 1}" for n in range(count)]
         inputs = [f"input {n}" for n, x in enumerate(self._facts["inputs"], 1) if not x["dtype"]]
         weights = [name for name, x in self._wide.model.named_parameters() if x.requires_grad]
         return [f"the gradient of {name}" for name in (*inputs, *weights)]
 
+    def _noise(self, like: Any) -> Any:
+        """From a generator of its own, so that the module's random numbers can be told apart."""
+        return torch.randn(like.shape, generator=self._chance, device=self._device)
+
     def _nudged(self, inputs: Sequence[Any]) -> list[Any]:
         """By a few of fp32's roundings, or by one of a narrower dtype's."""
-        step = max(2.0 ** -DTYPES[self._dtype].mantissa_bits, 1e-6)
-        return [
-            x * (1 + step * torch.randn(x.shape, generator=self._chance))
-            if x.is_floating_point()
-            else x
-            for x in inputs
-        ]
+        step = max(2.0 ** -DTYPES[self._problem.dtype].mantissa_bits, 1e-6)
+        return [x * (1 + step * self._noise(x)) if x.is_floating_point() else x for x in inputs]
 
     def _sure(self, inputs: Sequence[Any], right: Sequence[Any]) -> list[Any]:
         """An integer output is unsure where rounding decides it, as between tied maxima."""
-        sure = [torch.tensor(True) for _ in right]
+        sure = [torch.tensor(True, device=self._device) for _ in right]
         if all(each.is_floating_point() for each in right):
             return sure
         for _ in range(_NUDGES):
@@ -259,27 +375,23 @@ class ModuleReference:
                     sure[at] = sure[at] & (other == right[at])
         return sure
 
-    def export(self, folder: Path) -> str:
-        """Cached by content: that of the file and its neighbours, and the answer that they give."""
-        code = [Path(__file__), *onnx_export.source_files(self._facts["path"])]
-        key = [torch.__version__, self._dtype, self._digest, *code]
-        return str(file_cache.entry(folder, key, self._export) / onnx_export.FILE_NAME)
-
-    def _export(self, folder: Path) -> None:
-        facts, narrow = self._facts, self._narrow
+    def export(self, first: Trial, folder: Path) -> Path:
+        """From the CPU, so that the file is the same wherever the answers were computed."""
+        facts, path = self._facts, self._facts["path"]
+        module = OfTensors(built(path), example_arguments(path), facts["state"]).to(self._type)
 
         class Unchanging(torch.nn.Module):  # type: ignore[misc]
             """An ONNX model cannot change its inputs."""
 
             def __init__(self) -> None:
                 super().__init__()
-                self.inner = narrow
+                self.inner = module
 
             def forward(self, *tensors: Any) -> Any:
                 pairs = zip(tensors, facts["inputs"], strict=True)
                 return self.inner(*(x.clone() if each["in_place"] else x for x, each in pairs))
 
-        inputs = self._inputs(0, False)
+        inputs = _in_dtype([each.cpu() for each in first.operands], self._type)
         names = [f"input_{n + 1}" for n in range(len(inputs))]
         with default_dtype(self._type):
-            onnx_export.export(Unchanging(), inputs, folder, input_names=names)
+            return onnx_export.exported(Unchanging(), inputs, folder, input_names=names)

@@ -1,0 +1,217 @@
+"""The reference worker: it draws operands, knows the right answers, and judges outputs.
+
+It hands out operands and an outbox, as handles to shared buffers. The answers never leave it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from jido.backends.adapter import Target
+from jido.ops import Problem
+from jido.ops.check import Trial, depends_on_inputs, is_checkable, judge
+from jido.ops.draw import draw_trial, hard_trials
+from jido.ops.fp16_sums import judge_with_fp16_sums
+from jido.ops.gaps import is_float
+from jido.ops.lookup import problem_in
+from jido.wire import Message
+from jido.worker import buffers, memory
+from jido.worker.buffers import HOST, Handle, SharedBuffer
+
+_USUAL_TRIALS = 2
+_MOST_WIDE_OUTPUT = 1 << 24
+
+
+class Workload(Protocol):
+    """Work with inputs and right answers, in the arrays of one library on one device."""
+
+    memory: str | None
+    """The kind of buffer in which it can compute."""
+    call_s: float
+    """How long a call is known to take."""
+
+    def draw(self, first: Trial | None) -> Trial:
+        """The first trial or, given that, one with its weights and new activations."""
+
+    def hard(self, first: Trial) -> Iterator[tuple[str, Trial]]:
+        """Trials with large values, each with the name of the operand that has them."""
+
+    def shared(self, values: Any, memory: str) -> Any:
+        """One of its arrays, as a buffer of that kind takes it."""
+
+    def own(self, values: Any) -> Any:
+        """A buffer's array as one of its own."""
+
+
+class HostOperation:
+    """An operation on NumPy, whose reference is the authority."""
+
+    memory: str | None = HOST
+    call_s = 0.0
+
+    def __init__(self, problem: Problem, users_code: bool) -> None:
+        self._problem, self._users_code = problem, users_code
+
+    def draw(self, first: Trial | None) -> Trial:
+        # A backend that got all of the first right is held to a sample of the second.
+        return draw_trial(self._problem, first, whole=self._users_code or not first)
+
+    def hard(self, first: Trial) -> Iterator[tuple[str, Trial]]:
+        return hard_trials(first)
+
+    def shared(self, values: Any, memory: str) -> Any:
+        return values
+
+    def own(self, values: Any) -> Any:
+        return values
+
+
+class _Held:
+    """A workload's trials, and the buffers that it has handed out."""
+
+    def __init__(self, workload: Workload, user_file: str | None) -> None:
+        self.workload, self.user_file = workload, user_file
+        self.trials: list[Trial] = []
+        self._hard_names: list[str] | None = None
+        self._operands: dict[tuple[int, str], tuple[SharedBuffer, Handle]] = {}
+        self._outboxes: dict[str, tuple[SharedBuffer, Handle]] = {}
+        for _ in range(_USUAL_TRIALS):
+            self._keep(workload.draw(self.trials[0] if self.trials else None))
+
+    def hard_names(self) -> list[str]:
+        if self._hard_names is None:
+            del self.trials[_USUAL_TRIALS:]
+            names = []
+            for name, trial in self.workload.hard(self.trials[0]):
+                names.append(name)
+                self._keep(trial)
+            self._hard_names = names
+        return self._hard_names
+
+    def _keep(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        if self.workload.memory:
+            self._share(len(self.trials) - 1, self.workload.memory)
+
+    def _share(self, number: int, memory: str) -> Handle:
+        """The weights are with the first trial only."""
+        if (number, memory) not in self._operands:
+            trial, workload = self.trials[number], self.workload
+            declared = enumerate(trial.problem.operands)
+            positions = [at for at, operand in declared if not (number and operand.constant)]
+            arrays = [workload.shared(trial.operands[at], memory) for at in positions]
+            buffer, handle = buffers.allocate(memory, list(map(buffers.form_of, arrays)))
+            views = buffers.arrays_at(buffer, buffers.fill(buffer, arrays))
+            self._operands[number, memory] = buffer, handle
+            if memory == workload.memory:  # One copy is enough.
+                for at, view in zip(positions, views, strict=True):
+                    trial.operands[at] = workload.own(view)
+        return self._operands[number, memory][1]
+
+    def handles(self, number: int, memory: str) -> dict[str, Handle]:
+        if number >= _USUAL_TRIALS:
+            self.hard_names()
+        operands, activations = self._share(0, memory), self._share(number, memory)
+        if number == 0:
+            pairs = zip(operands["places"], self.trials[0].problem.operands, strict=True)
+            activations = {**operands, "places": [at for at, each in pairs if not each.constant]}
+        return {"operands": operands, "activations": activations, "outbox": self.outbox(memory)[1]}
+
+    def outbox(self, memory: str) -> tuple[SharedBuffer, Handle]:
+        if memory not in self._outboxes:
+            self._outboxes[memory] = buffers.allocate(memory, _output_forms(self.trials))
+        return self._outboxes[memory]
+
+
+def _output_forms(trials: Sequence[Trial]) -> list[buffers.Form]:
+    """With room for 64 bits, except in large floats. A size may depend on the values."""
+    problem, forms = trials[0].problem, list[buffers.Form]()
+    for answers in zip(*(each.answers for each in trials[:_USUAL_TRIALS]), strict=False):
+        size = max(math.prod(each.shape) for each in answers)
+        plain = size > _MOST_WIDE_OUTPUT and is_float(answers[0].values) and answers[0].tolerance
+        forms.append(([size], "f4") if plain else ([max(size, 1 << 12)], "f8"))
+    for operand in (each for each in problem.inputs if each.in_place):
+        forms.append((operand.shape, "f8" if operand.dtype else "f4"))
+    return forms
+
+
+class ReferenceServer:
+    def __init__(self) -> None:
+        self.user_file: str | None = None
+        self._held: dict[int, _Held] = {}
+        self._torch: Any = None
+
+    def open(self, request: Message) -> Message:
+        """Import PyTorch, and prove that it computes right on the target."""
+        module = import_module("jido.worker.torch_reference")
+        self._torch = module.TorchReference(Target(**request.fields["target"]))
+        return Message("ok", {"memory": self._torch.memory})
+
+    def describe(self, request: Message) -> Message:
+        self.user_file = request.fields["path"]
+        return Message("ok", import_module("jido.worker.modules").describe(**request.fields))
+
+    def load(self, request: Message) -> Message:
+        fields = request.fields
+        self.user_file = fields["op_file"]
+        problem = problem_in(fields)
+        workload: Workload = HostOperation(problem, fields["users_code"])
+        if fields["on_pytorch"]:
+            workload = self._torch.workload(problem, fields["most_answer_bytes"])
+        with np.errstate(all="ignore"):
+            held = self._held[fields["slot"]] = _Held(workload, self.user_file)
+        checkable = is_checkable(held.trials[0])
+        facts = {
+            "upstream_shapes": held.trials[0].problem.upstream_shapes,
+            "call_s": workload.call_s,
+            "checkable": checkable,
+            "weak": checkable and fields["is_users"] and not depends_on_inputs(*held.trials),
+        }
+        return self._done(facts)
+
+    def hard(self, request: Message) -> Message:
+        return self._done({"names": self._named(request).hard_names()})
+
+    def share(self, request: Message) -> Message:
+        return self._done(self._named(request).handles(**request.fields))
+
+    def judge(self, request: Message) -> Message:
+        """The outbox is then wiped, since a right output is as good as the answer."""
+        held, fields = self._named(request), request.fields
+        outbox, _ = held.outbox(fields["memory"])
+        outputs = list(map(held.workload.own, buffers.arrays_at(outbox, fields["places"])))
+        check = judge_with_fp16_sums if fields["fp16_sums"] else judge
+        judgement = check(outputs, held.trials[fields["trial"]])
+        del outputs
+        outbox.clear(max((buffers.end_of(each) for each in fields["places"]), default=0))
+        return self._done(asdict(judgement))
+
+    def export(self, request: Message) -> Message:
+        held = self._named(request)
+        path = held.workload.export(held.trials[0], Path(request.fields["folder"]))  # type: ignore[attr-defined]
+        return Message("ok", {"path": str(path)})
+
+    def release(self, request: Message) -> Message:
+        held = self._held.pop(request.fields["slot"], None)
+        if held and held.user_file:
+            del held
+            memory.return_freed_memory()
+        return self._done({})
+
+    def is_spoiled_by(self, request: Message) -> bool:
+        return bool(self._torch and self._torch.is_spoiled())
+
+    def _named(self, request: Message) -> _Held:
+        held = self._held[request.fields.pop("slot")]
+        self.user_file = held.user_file
+        return held
+
+    def _done(self, fields: dict[str, Any]) -> Message:
+        if self._torch:
+            self._torch.rest()
+        return Message("ok", fields)

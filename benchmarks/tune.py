@@ -25,9 +25,11 @@ import numpy as np
 import jido
 from jido.backends import NO_TELEMETRY
 from jido.harness.group import WorkerGroup
+from jido.harness.placement import CPU
 from jido.harness.session import Session
 from jido.models.engine import ModelEngine
 from jido.models.job import make_job
+from jido.models.run import scheduler_for
 from jido.models.tuning.prober import EngineProber
 from jido.models.tuning.space import Setup
 
@@ -47,8 +49,9 @@ def whole_grid(options, choice):
     began = time.perf_counter()
     job = make_job(options, tuning=True)
     session, limit_s = Session(job, None, lambda _: None), job.result.settings.model.tune.max_p99_s
-    with WorkerGroup(job.result.machine.cpu, ModelEngine.launch) as workers:
-        prober = EngineProber(session, workers, job.original, job.space, job.engine)
+    workers = WorkerGroup(job.result.machine.cpu, ModelEngine.launch)
+    with workers, scheduler_for(CPU, workers, job.original, session) as scheduler:
+        prober = EngineProber(session, workers, scheduler, job.original, job.space, job.engine)
         rates = {}
         for setup in job.space:
             probed = prober.probe([setup], 3).get(setup)

@@ -16,6 +16,11 @@ from tests.support.rigs import (
     needs,
 )
 
+# Their fixtures serve every package. They import what only some machines have when it is used.
+pytest_plugins = [
+    f"tests.support.{name}" for name in ("browsing", "model_files", "releases", "standin_gpu")
+]
+
 os.environ.update(NO_TELEMETRY)
 # On some CPUs it would add a finding to every scan.
 os.environ.pop("OPENBLAS_CORETYPE", None)
@@ -31,7 +36,17 @@ os.environ["PATH"] += os.pathsep + os.pathsep.join(
 )
 
 
+def _take_own_cores():
+    """Tests that run side by side would else spin on each other's cores, and read as contended."""
+    worker, count = (os.environ.get(f"PYTEST_XDIST_{x}") for x in ("WORKER", "WORKER_COUNT"))
+    if worker and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        number = int(worker.removeprefix("gw")) % min(int(count), len(cores))
+        os.sched_setaffinity(0, cores[number :: int(count)])
+
+
 def pytest_configure():
+    _take_own_cores()
     if os.environ.get("JIDO_ALL_TESTS"):
         for needed in (CAPTURES, MEASUREMENTS):
             if not any(needed.glob("*")):

@@ -20,7 +20,7 @@ from jido.hardware.recording import Replay
 from jido.schema.machine import Machine
 from jido.schema.result import Result
 from jido.server import variants
-from tests.support.releases import released, restored, stored  # noqa: F401
+from tests.support.releases import restored, stored
 from tests.support.serving import Client, Served
 
 pytestmark = pytest.mark.usefixtures("released")

@@ -16,15 +16,15 @@ from jido.backends import pytorch, torch_device
 from jido.backends.adapter import Accelerator, NoDevice, Target
 from jido.backends.onnx_graphs import make_model
 from jido.dtypes import native_on_gpu
-from jido.ops.lookup import fields_of
-from jido.worker.reference import ReferenceServer
 from jido.ops import OPERATIONS, Problem, formulated
 from jido.ops.check import judge
 from jido.ops.draw import draw_trial
+from jido.ops.lookup import fields_of
 from jido.ops.programs import arranged
 from jido.wire import Message
 from jido.worker.kernels import KernelServer
 from jido.worker.loaded import LoadedCase
+from jido.worker.reference import ReferenceServer
 from tests.support.rigs import H100
 
 FLOAT = onnx.TensorProto.FLOAT

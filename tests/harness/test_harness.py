@@ -18,7 +18,7 @@ from jido.harness.session import execute
 from jido.models.job import make_job as model_job
 from jido.qualify.job import make_job as qualify_job
 from tests.support.interrupting import OPTIONS, eventually, interrupt
-from tests.support.model_files import llama, write_onnx  # noqa: F401
+from tests.support.model_files import write_onnx
 from tests.support.qualifications import BRIEF, dtype_of, found
 from tests.support.rigs import DATA, JIDO
 
@@ -78,7 +78,7 @@ def test_a_model_is_not_resumed_on_another_version_of_its_engine(cli, folder):
     assert [case.status for case in jido.load("m.json").results] == ["ok", "ok"]
 
 
-def test_nor_on_another_version_of_transformers(cli, folder, llama):  # noqa: F811
+def test_nor_on_another_version_of_transformers(cli, folder, llama):
     brief = "--prompt-tokens=4,8", "--new-tokens=2", "--repeats=1", "--backend=pytorch"
     cli("model", llama, *brief, "-o", "m.json")
     ran = jido.load("m.json").results[0].implementation

@@ -7,7 +7,6 @@ import subprocess
 import pytest
 
 import jido
-from tests.support.releases import released  # noqa: F401
 from tests.support.rigs import DATA, JIDO
 from tests.support.tiny_models import write_gguf
 

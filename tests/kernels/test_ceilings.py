@@ -95,6 +95,7 @@ def undisturbed(monkeypatch):
 
 
 @on_x86
+@pytest.mark.alone
 def test_a_run_measures_each_thread_count_once_and_saves_it(undisturbed, tmp_path):
     run = result()
     run.complete, run.machine.cpu = False, CPU

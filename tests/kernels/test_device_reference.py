@@ -4,7 +4,6 @@ import pytest
 
 import jido
 from tests.support.rigs import DATA, ROOT
-from tests.support.standin_gpu import on_gpu  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +22,7 @@ def too_large(a, b): return torch.zeros(2000, 2000)
 
 
 @pytest.fixture
-def run(cli, on_gpu, folder):  # noqa: F811
+def run(cli, on_gpu, folder):
     def go(*arguments, code=0, **standin):
         variables = {**on_gpu(**standin), "PYTHONPATH": str(DATA / "standin_cuda")}
         done = cli("run", *QUICK, *arguments, env=variables, code=code)

@@ -11,11 +11,11 @@ import pytest
 import jido
 from jido.config import hub
 from jido.errors import UsageError
-from jido.models import feeds
+from jido.models.inputs import dimension_sets
 from jido.schema.model import ModelSettings
-from tests.support.model_files import llama, write_onnx  # noqa: F401
+from jido.worker import feeds
+from tests.support.model_files import write_onnx
 from tests.support.rigs import needs
-from tests.support.standin_gpu import on_gpu  # noqa: F401
 from tests.support.tiny_models import write_gguf
 
 pytestmark = pytest.mark.slow
@@ -106,7 +106,7 @@ def test_a_quantisation_is_fetched_by_name_and_a_mistyped_path_is_not(cli, mock_
     assert hub.is_name("org/Model-3.1-8B:Q4_K_M")
 
 
-def test_a_folder_runs_on_pytorch_for_all_its_tokens(cli, llama):  # noqa: F811
+def test_a_folder_runs_on_pytorch_for_all_its_tokens(cli, llama):
     cli(
         "model",
         llama,
@@ -124,7 +124,7 @@ def test_a_folder_runs_on_pytorch_for_all_its_tokens(cli, llama):  # noqa: F811
     assert {case.reason for case in absent} == {"it needs a package: pip install vllm"}
 
 
-def test_a_models_own_code_is_not_run_unasked(cli, llama, folder):  # noqa: F811
+def test_a_models_own_code_is_not_run_unasked(cli, llama, folder):
     (own := folder / "own").mkdir()
     (own / "model.safetensors").write_bytes((llama / "model.safetensors").read_bytes())
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
@@ -202,7 +202,7 @@ def test_gguf_files_are_held_against_the_most_precise_on_the_users_text(cli, fol
     assert advice["model"]["choice"]["kl_divergence"] == q4.kl_divergence
 
 
-def test_tensorrt_takes_an_onnx_file(cli, on_gpu):  # noqa: F811
+def test_tensorrt_takes_an_onnx_file(cli, on_gpu):
     write_onnx("net.onnx")
     cli("model", "net.onnx", "--dim=frames=5", "--repeats=4", "-o", "m.json", env=on_gpu())
     cases = {case.backend: case for case in jido.load("m.json").results}
@@ -228,11 +228,9 @@ def test_unnamed_batches_move_together_and_token_inputs_are_legal():
         {"name": name, "dtype": "int64", "shape": [f"{name}.0", "sequence_length"]}
         for name in ("input_ids", "attention_mask", "token_type_ids")
     ]
-    sets = feeds.dimension_sets("m", inputs, ModelSettings(models=[], batch=[1, 8]))
+    sets = dimension_sets("m", inputs, ModelSettings(models=[], batch=[1, 8]))
     assert [set(each.values()) for each in sets] == [{1, 128}, {8, 128}]
     ids, mask, types = feeds.draw(inputs, sets[1]).values()
     assert (ids.shape, ids.max() < 100, mask.all(), types.any()) == ((8, 128), True, True, False)
     with pytest.raises(UsageError, match="elements"):
-        feeds.dimension_sets(
-            "m", inputs, ModelSettings(models=[], dims={"sequence_length": [1 << 30]})
-        )
+        dimension_sets("m", inputs, ModelSettings(models=[], dims={"sequence_length": [1 << 30]}))

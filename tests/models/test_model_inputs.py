@@ -5,10 +5,10 @@ import pytest
 
 from jido.config import onnx_names, values
 from jido.errors import UsageError
-from jido.models import feeds
-from jido.models.inputs import read_inputs
-from jido.models.quality import Deviation
+from jido.models.inputs import dimension_sets, read_inputs
 from jido.schema.model import ModelSettings
+from jido.worker import feeds
+from jido.worker.deviation import Deviation
 
 TEXT = [
     {"name": name, "dtype": "int64", "shape": ["batch", "sequence_length"], "below": 100}
@@ -88,7 +88,7 @@ def test_an_axis_that_is_a_sum_is_worked_out(total):
     shapes = {"input_ids": "length", "attention_mask": total, "past": "past_length"}
     inputs = [{"name": n, "dtype": "int64", "shape": ["batch", d]} for n, d in shapes.items()]
     settings = ModelSettings(models=[], dims={"past_length": [0, 7]})
-    points = feeds.dimension_sets("m", inputs, settings)
+    points = dimension_sets("m", inputs, settings)
     masks = [feeds.draw(inputs, point)["attention_mask"].shape for point in points]
     assert masks == [(1, 128), (1, 135)]
 
@@ -96,7 +96,7 @@ def test_an_axis_that_is_a_sum_is_worked_out(total):
 def deviation(found, wanted, pooling=None, **options):
     counted = Deviation(pooling)
     counted.add(found, wanted, **options)
-    return counted
+    return counted.loss()
 
 
 def test_outputs_are_judged_by_the_worst():

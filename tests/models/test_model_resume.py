@@ -9,7 +9,7 @@ import jido
 from jido.errors import JidoError
 from jido.models import sources
 from jido.models.job import make_job
-from tests.support.model_files import llama, write_onnx  # noqa: F401
+from tests.support.model_files import write_onnx
 
 NET = """
 import json, sys, torch
@@ -77,7 +77,7 @@ def test_a_python_model_is_its_helpers_and_its_configuration_too(folder):
     assert not make_job({}, "m.json").result.complete
 
 
-def test_a_folders_digest_follows_its_weights_and_settings_but_not_results(llama):  # noqa: F811
+def test_a_folders_digest_follows_its_weights_and_settings_but_not_results(llama):
     (source,) = sources.find_sources([str(llama)], False)
     digests = [source.digest()]
     (llama / "result.json").write_text("{}")

@@ -10,7 +10,7 @@ import pytest
 import jido
 from jido.server.audit import audit
 from jido.timing.streams import Streams
-from tests.support.model_files import USE, llama, write_onnx  # noqa: F401
+from tests.support.model_files import USE, write_onnx
 from tests.support.tiny_models import NET, write_classifier
 
 pytestmark = pytest.mark.slow
@@ -78,7 +78,7 @@ def test_what_is_written_gives_the_models_answers_without_jido(folder):
         assert first[0] == pytest.approx(answers.setdefault(model, first[0]), abs=1e-5)
 
 
-def test_what_cannot_be_tuned_is_refused_before_the_search(cli, folder, llama):  # noqa: F811
+def test_what_cannot_be_tuned_is_refused_before_the_search(cli, folder, llama):
     write_onnx("net.onnx")
     assert "generates text" in cli("tune", llama, code=2).stderr
     assert "is not empty" in cli("tune", "net.onnx", "--write=.", code=2).stderr

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import jido
 from jido.server.audit import audit
-from tests.support.model_files import llama, write_onnx  # noqa: F401
+from tests.support.model_files import write_onnx
 
 pytestmark = pytest.mark.slow
 
@@ -99,7 +99,7 @@ def test_a_training_step_has_its_backward_pass(folder):
     assert (backward.calls, backward.flops) == (2, 2 * forward.flops)
 
 
-def test_a_language_models_prompt_and_decoding_step_are_apart(llama):  # noqa: F811
+def test_a_language_models_prompt_and_decoding_step_are_apart(llama):
     options = {"prompt_tokens": 24, "dtype": "fp32", "replay": False, "save": False}
     rows = jido.profile(llama, **options).profile.operators
     assert {

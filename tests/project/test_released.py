@@ -186,6 +186,10 @@ def test_a_fleet_folder_opens_whole(cli, released):
 def test_a_recording_replays_as_it_was_scanned(released):
     then, now = stored("scan.json"), jido.scan(replay="recording").model_dump(mode="json")
     assert now["machine"]["former_fingerprint"] == then["machine"].pop("fingerprint")
+    assert (then["environment"].pop("jido"), now["environment"]["jido"]) == (
+        "0.1.0",
+        jido.__version__,
+    )
     assert lost(then, now) == []
 
 

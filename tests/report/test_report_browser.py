@@ -13,7 +13,6 @@ from jido.report.document import Plots
 from jido.report.documents import fleet, run
 from jido.schema import store
 from jido.schema.result import Result
-from tests.support.browsing import browser  # noqa: F401
 from tests.support.made_up import case, result
 from tests.support.report_cases import (
     SEVEN,
@@ -59,7 +58,7 @@ def page_of(name):
 
 
 @pytest.fixture
-def visit(browser, tmp_path):  # noqa: F811
+def visit(browser, tmp_path):
     """Open a page offline, and insist that it asks for nothing and breaks no policy."""
     events = []
 
@@ -142,7 +141,7 @@ def test_a_page_fits_a_phone_and_its_names_stay_text(visit, name):
     assert all(svg.bounding_box()["width"] > 280 for svg in page.locator("[role=img] svg").all())
 
 
-def test_no_script_but_the_pages_own_can_run(browser):  # noqa: F811
+def test_no_script_but_the_pages_own_can_run(browser):
     planted = "<script>document.title = 'planted'</script></main>"
     page = browser.new_page(offline=True)
     page.set_content(html.run_page(mixed()).replace("</main>", planted))

@@ -7,7 +7,6 @@ import pytest
 import requests
 
 from tests.support.browsing import (
-    browser,  # noqa: F401
     sign_in,
 )
 from tests.support.serving import Served, a_node, a_run, wait_for
@@ -29,7 +28,7 @@ def lab(one_server):
 
 
 @pytest.fixture
-def page(browser, lab):  # noqa: F811
+def page(browser, lab):
     page, trouble = browser.new_page(base_url=lab.url), []
     page.on("request", lambda each: each.url.startswith(lab.url) or trouble.append(each.url))
     page.on("console", lambda each: "status of 4" in each.text or trouble.append(each.text))

@@ -10,7 +10,6 @@ import requests
 
 from jido.server.leaderboard import ordinal
 from tests.support.browsing import (
-    browser,  # noqa: F401
     sign_in,
 )
 from tests.support.ornn_reports import ornn_report
@@ -41,7 +40,7 @@ def model():
 
 
 @pytest.fixture
-def page(browser, server):  # noqa: F811
+def page(browser, server):
     page = browser.new_page(base_url=server.url)
     yield page
     page.close()

@@ -1,7 +1,6 @@
 """A real browser."""
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.support.rigs import needs
 
@@ -15,6 +14,8 @@ QUIET = [
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=needs("chromium"), args=QUIET)
 

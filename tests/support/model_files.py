@@ -1,9 +1,7 @@
 """Tiny model files for the commands that take one."""
 
 import numpy as np
-import onnx
 import pytest
-from onnx import TensorProto, helper, numpy_helper
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +21,9 @@ def llama(tmp_path_factory):
 
 
 def write_onnx(path, noisy=False):
+    import onnx
+    from onnx import TensorProto, helper, numpy_helper
+
     weight = numpy_helper.from_array(
         np.random.default_rng(0).standard_normal((32, 16), np.float32), "w"
     )

@@ -7,7 +7,6 @@ import sqlite3
 import tarfile
 from contextlib import closing
 
-import psycopg
 import pytest
 
 from tests.support.rigs import DATA
@@ -48,6 +47,8 @@ def restored(location):
         with closing(sqlite3.connect(location)) as connection:
             connection.executescript(dump)
     else:
+        import psycopg
+
         with psycopg.connect(location) as connection:
             connection.execute(dump)
     return stored("server-replies.json")[kind]

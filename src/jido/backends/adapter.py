@@ -35,6 +35,14 @@ class Declined(NoDevice):
     """No other build would do better."""
 
 
+class BadOutput(Exception):
+    """A call returned something that is not an array of numbers."""
+
+
+class ProgramError(Exception):
+    """A program has reported a failure. The worker that started it can go on."""
+
+
 def _nothing(*arguments: object) -> None:
     pass
 

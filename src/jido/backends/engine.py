@@ -27,14 +27,6 @@ Token ids may also have `below`, the size of the vocabulary, `last`, the token t
 Batches = Sequence[Mapping[str, Array]]
 
 
-class WrongTokens(Exception):
-    """An engine did not generate what was asked for."""
-
-
-class ProgramFailed(Exception):
-    """A program that an engine started has failed."""
-
-
 @dataclass(frozen=True)
 class ModelFile:
     path: str

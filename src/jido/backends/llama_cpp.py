@@ -14,8 +14,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
-from jido.backends.adapter import NoDevice, Unsupported
-from jido.backends.engine import EngineOrder, ProgramFailed, Reply
+from jido.backends.adapter import NoDevice, ProgramError, Unsupported
+from jido.backends.engine import EngineOrder, Reply
 from jido.dtypes import Array
 
 _FEATURES = (
@@ -106,7 +106,7 @@ class Engine:
             row = runs[0].row
             done, prompt_s, steps_s = (row["pp"], row["tg"]), row["t_pp"], row["t_tg"]
         if done != (length, steps):
-            raise ProgramFailed(f"llama.cpp ran {done} tokens, not {(length, steps)}")
+            raise ProgramError(f"llama.cpp ran {done} tokens, not {(length, steps)}")
         peaks = [run.peak_bytes if self._on_cpu else self._device_bytes(run.log) for run in runs]
         return Reply(
             prompt_s,
@@ -124,7 +124,7 @@ class Engine:
             log = self._output(program, test).log
             figures = {name: re.search(pattern, log) for name, pattern in _AGAINST_BASE.items()}
             if not all(figures.values()):
-                raise ProgramFailed(f"llama-perplexity gave no divergence: {_cause(log)}")
+                raise ProgramError(f"llama-perplexity gave no divergence: {_cause(log)}")
             said = {name: float(found[1]) for name, found in figures.items() if found}
             said["top1_agreement"] /= 100
             return {**said, "kl_divergence": max(said["kl_divergence"], 0.0)}
@@ -140,7 +140,7 @@ class Engine:
         final = re.search(r"Final estimate: PPL = ([\d.]+)", log)
         chunks = re.search(r"over (\d+) chunks", log)
         if not (final and chunks):
-            raise ProgramFailed(f"llama-perplexity gave no figure: {_cause(log)}")
+            raise ProgramError(f"llama-perplexity gave no figure: {_cause(log)}")
         # The first half of each chunk is only context.
         tokens = int(chunks[1]) * (context - context // 2 - 1)
         return {"perplexity": float(final[1]), "context": context, "tokens": tokens}
@@ -167,7 +167,7 @@ class Engine:
     def _run(self, program: Path, test: Sequence[object]) -> _Ran:
         ran = self._output(program, ["-v", *test])
         if not (rows := re.findall(r"\{.*\}", ran.printed)):
-            raise ProgramFailed(f"{program.name} failed: {_cause(ran.log)}")
+            raise ProgramError(f"{program.name} failed: {_cause(ran.log)}")
         return replace(ran, row=json.loads(rows[-1]))
 
     def _output(self, program: Path, test: Sequence[object], check: bool = True) -> _Ran:
@@ -183,7 +183,7 @@ class Engine:
             raise MemoryError(_cause(log))
         if process.returncode and check:
             cause = _cause(log) or f"exit status {process.returncode}"
-            raise ProgramFailed(f"{program.name} failed: {cause}")
+            raise ProgramError(f"{program.name} failed: {cause}")
         return _Ran({}, printed, printed + log, peak_bytes, cpu_s)
 
 

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from jido.backends import torch_models, torch_profiler
-from jido.backends.adapter import Unsupported
-from jido.backends.engine import LIKELIEST, EngineOrder, ModelFile, Reply, WrongTokens
+from jido.backends.adapter import BadOutput, Unsupported
+from jido.backends.engine import LIKELIEST, EngineOrder, ModelFile, Reply
 from jido.backends.pytorch import Adapter
 from jido.dtypes import Array
 
@@ -123,9 +123,9 @@ class Engine:
         )
         made = output.shape[1] - tokens.shape[1]
         if made != steps + 1:
-            raise WrongTokens(f"it made {made} tokens, not {steps + 1}")
+            raise BadOutput(f"it made {made} tokens, not {steps + 1}")
         if not torch.isfinite(first[0]).all():
-            raise WrongTokens("its logits are NaN or infinite; try a wider --dtype")
+            raise BadOutput("its logits are NaN or infinite; try a wider --dtype")
         handed_s, first_s, *_ = moments_s = stopwatch.moments_s
         return Reply(
             first_s - (began_s if self._encoded else handed_s),  # An encoder has run by then.

@@ -12,8 +12,8 @@ from time import perf_counter
 from typing import Any
 
 from jido.backends import cuda_driver
-from jido.backends.adapter import NoDevice, Unsupported
-from jido.backends.engine import LIKELIEST, EngineOrder, Reply, WrongTokens
+from jido.backends.adapter import BadOutput, NoDevice, Unsupported
+from jido.backends.engine import LIKELIEST, EngineOrder, Reply
 from jido.dtypes import DTYPES, Array
 
 _BLOCK_TOKENS = 128
@@ -133,7 +133,7 @@ class Engine:
                 first_s = perf_counter()
         ended_s = perf_counter()
         if first_s is None or set(made.values()) != {steps + 1}:
-            raise WrongTokens(f"it made {min(made.values(), default=0)} tokens, not {steps + 1}")
+            raise BadOutput(f"it made {min(made.values(), default=0)} tokens, not {steps + 1}")
         if in_turns:
             raise Unsupported("vLLM ran the batch's sequences in turns; try a smaller --batch")
         peak_bytes = module.max_memory_allocated() if module else None

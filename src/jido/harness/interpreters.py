@@ -55,13 +55,20 @@ def reaching(
 
 
 def _wrong_build(implementation: Implementation, software: Software) -> str | None:
-    kind, provider = implementation.placement.kind, implementation.provider
-    if kind == "cpu":
-        return None
-    if provider and provider not in _installed_providers(implementation.python):
-        return f"this build has no provider for {kind}"
-    if software.build and not software.build.startswith(kind):
+    kind = implementation.placement.kind
+    if kind != "cpu" and software.build and not software.build.startswith(kind):
         return f"it is built for {software.build}"
+    return missing_provider(implementation)
+
+
+def missing_provider(implementation: Implementation) -> str | None:
+    provider, placement = implementation.provider, implementation.placement
+    if (
+        provider
+        and placement.device
+        and provider not in _installed_providers(implementation.python)
+    ):
+        return f"this build has no provider for {placement.kind}"
     return None
 
 

@@ -22,14 +22,10 @@ from jido.schema.result import Status
 from jido.wire import Message
 from jido.worker import buffers
 
-if sys.platform == "linux":
-    import fcntl
-
 _BOOT = Path(__file__).parent.parent / "worker" / "boot.py"
 POLL_S = 0.1
 _POLLS_BETWEEN_SEARCHES = 5
 _TAIL_BYTES = 4096
-_PIPE_BYTES = 1 << 20
 _QUIET_WAIT_S = 0.5
 # Only Linux can promise to kill a suspended worker whose parent has died.
 _CAN_SUSPEND = sys.platform == "linux"
@@ -96,11 +92,6 @@ class Worker:
                 os.sched_setaffinity(self.pid, cores)
         self._members = [psutil.Process(self.pid)]
         pipes = (self._process.stdin, self._process.stdout)
-        if sys.platform == "linux":
-            for pipe in filter(None, pipes):
-                # Operands arrive twice as fast. Popen's `pipesize` fails where this is refused.
-                with suppress(OSError):
-                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         threading.Thread(target=self._converse, args=pipes, daemon=True).start()
         self._drain = threading.Thread(target=self._read_output, daemon=True)
         self._drain.start()
@@ -251,7 +242,6 @@ class Worker:
             try:
                 while request := self._requests.get():
                     wire.send(requests, request)
-                    del request
                     self._replies.put(wire.receive(replies))
             except wire.ProtocolError:
                 self._garbled = True

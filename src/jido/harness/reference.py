@@ -7,8 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import count
+from pathlib import Path
 from typing import Any
 
+from jido.backends import file_cache
 from jido.hardware.environments import cache_folder
 from jido.hardware.memory import free_bytes
 from jido.harness.group import WorkerGroup, WorkerSpec, target_on
@@ -49,6 +51,7 @@ class Site:
     python: str = sys.executable
     placement: Placement = CPU
     on_pytorch: bool = False
+    variables: tuple[tuple[str, str], ...] = ()
 
 
 class References(WorkerGroup[Site]):
@@ -86,7 +89,7 @@ def _spec_for(cpu: Cpu) -> Callable[[Site, int], WorkerSpec]:
         placement, threads = site.placement, cpu.usable_cores
         target = asdict(target_on(placement, cpu, threads, "eager"))
         opening = Message("open", {"target": target}) if site.on_pytorch else None
-        variables = {**_VARIABLES, **placement.variables}
+        variables = {**_VARIABLES, **placement.variables, **dict(site.variables)}
         return WorkerSpec(site.python, "reference", placement, threads, variables, opening)
 
     return spec
@@ -198,6 +201,7 @@ class Workload:
             order = {"slot": self._slot, "folder": str(cache_folder() / "onnx")}
             try:
                 self._export = self._worker.ask(Message("export", order), LIMIT_S).fields["path"]
+                file_cache.hold(Path(self._export))
             except Failure as failure:
                 self._export = failure
         if isinstance(self._export, Failure):

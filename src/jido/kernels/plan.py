@@ -16,7 +16,7 @@ from jido.ops import Operation, Problem
 from jido.ops.modules import module_operation
 from jido.schema.machine import Scan
 from jido.schema.result import label
-from jido.schema.settings import LOCAL_ENV, Settings
+from jido.schema.settings import LOCAL_ENV, USUAL_MODE, Settings
 
 _WITH_ALL_PROCESSES = 5
 _IDLE_WORKER_BYTES = 300 << 20
@@ -152,7 +152,7 @@ def _make_plans(
             raise UsageError(f"no backend of this run can use {placement.title}. See jido setup.")
     if plans:
         return plans
-    if any(each.backward for each in settings.selections) and not settings.mode:
+    if any(each.backward for each in settings.selections) and USUAL_MODE in settings.modes:
         raise UsageError("--backward needs PyTorch, JAX or TensorFlow. See jido setup.")
     raise UsageError("no backend here runs those operations in that --mode.")
 

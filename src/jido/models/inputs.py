@@ -1,28 +1,25 @@
-"""The user's own data for a model: arrays, lines of text, or images."""
+"""The user's own data for a model: arrays, lines of text or images, and the sizes asked for."""
 
 import hashlib
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
+from jido.backends.engine import Input
 from jido.config.values import read_text
 from jido.dtypes import Array
 from jido.errors import UsageError, failing_to
-from jido.schema.model import InputKind
-
-MOST_SAMPLES = 256
-MAX_ARCHIVE_BYTES = 4 << 30
+from jido.schema.model import InputKind, ModelSettings
+from jido.worker import feeds
+from jido.worker.feeds import read_arrays, spread
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".ppm")
 _ARRAYS = (".npy", ".npz")
 _TEXT = (".txt", ".text", ".md", ".raw", "")
 _FORMS = "Give a .npy or .npz file, a .txt file with one sample a line, or images or their folder."
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,13 +27,8 @@ class OwnInputs:
     kind: InputKind
     sha256: str
     items: Sequence[str] = ()
-    """Lines of text, or the paths of images."""
+    """Lines of text, or the paths of images or of arrays' files."""
     arrays: dict[str, Array] = field(default_factory=dict)
-
-
-def spread(count: int) -> list[int]:
-    """Evenly through the data, which may be sorted by class or by length."""
-    return list(np.linspace(0, count - 1, min(count, MOST_SAMPLES)).round().astype(int))
 
 
 def read_inputs(typed: Sequence[str]) -> OwnInputs | None:
@@ -52,9 +44,11 @@ def read_inputs(typed: Sequence[str]) -> OwnInputs | None:
     if len(set(groups)) > 1:
         raise UsageError("--inputs takes one kind of data: arrays, text or images.")
     if groups[0] is _ARRAYS:
-        arrays = {name: values for file in files for name, values in _arrays(file).items()}
+        arrays = {name: values for file in files for name, values in read_arrays(file).items()}
         marks = (np.asarray(x).reshape(-1)[:: max(x.size // 4096, 1)] for x in arrays.values())
-        return OwnInputs("arrays", _digest([each.tobytes() for each in marks]), arrays=arrays)
+        return OwnInputs(
+            "arrays", _digest([each.tobytes() for each in marks]), list(map(str, files)), arrays
+        )
     if groups[0] is _IMAGES:
         chosen = [files[at] for at in spread(len(files))]
         sizes = [f"{file.name} {file.stat().st_size}".encode(errors="replace") for file in chosen]
@@ -91,27 +85,39 @@ def _lines(file: Path) -> list[str]:
     return lines
 
 
-def _arrays(file: Path) -> dict[str, Array]:
-    try:
-        with failing_to(f"read --inputs {file}", UsageError):
-            stored = np.load(file, mmap_mode="r")
-            if isinstance(stored, np.ndarray):
-                found = {file.stem: stored}
-            else:
-                with stored:
-                    if sum(each.file_size for each in stored.zip.infolist()) > MAX_ARCHIVE_BYTES:
-                        limit = f"{MAX_ARCHIVE_BYTES >> 30} GiB"
-                        raise UsageError(f"{file} is over the limit of {limit}. Save a part of it.")
-                    found = dict(stored)
-    except UsageError:
-        raise
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+def dimension_sets(
+    name: str,
+    inputs: Sequence[Input],
+    settings: ModelSettings,
+    usual: Mapping[str, int] | None = None,
+) -> list[dict[str, int]]:
+    """Every combination. A dimension whose meaning is not plain from its name must be given."""
+    given, sizes = {dim.lower(): values for dim, values in settings.dims.items()}, {}
+    batches, dims, usual = feeds.batch_dims(inputs), feeds.dynamic_dims(inputs), usual or {}
+    if settings.prompt_tokens:
+        given = {
+            **{d.lower(): settings.prompt_tokens for d in feeds.length_dims(inputs)[:1]},
+            **given,
+        }
+    if settings.batch and not batches:
+        raise UsageError(f"{name} has no dynamic batch dimension. Leave out --batch.")
+    for dim in (each for each in dims if each.lower() in given or not feeds.terms_of(each, dims)):
+        by_name = list(filter(None, [feeds.usual_size(dim)]))
+        otherwise = [0] if dim in batches else [usual[dim]] if dim in usual else by_name
+        sizes[dim] = given.get(dim.lower()) or otherwise
+    if unknown := [dim for dim, values in sizes.items() if not values]:
         raise UsageError(
-            f"{file} does not hold plain arrays. Save them with numpy.save or numpy.savez."
-        ) from error
-    for name, values in found.items():
-        if not isinstance(values, np.ndarray) or values.dtype.kind not in "fiub" or not values.size:
-            raise UsageError(f"{name} in {file} is not an array with numbers in it.")
-    if not found:
-        raise UsageError(f"{file} holds no array.")
-    return found
+            f"{name} needs sizes for: {', '.join(unknown)}. Give each as --dim NAME=SIZE."
+        )
+    sets = [
+        {
+            dim: batch if dim in batches and dim.lower() not in given else size
+            for dim, size in zip(sizes, combination, strict=True)
+        }
+        for batch, *combination in product(
+            settings.batch or [usual.get("batch") or 1], *sizes.values()
+        )
+    ]
+    if any(feeds.elements(inputs, each) > feeds.MAX_ELEMENTS for each in sets):
+        raise UsageError(f"the inputs of {name} would have over {feeds.MAX_ELEMENTS:,} elements.")
+    return list({tuple(each.items()): each for each in sets}.values())

@@ -1,20 +1,18 @@
 """A language model at one prompt length and batch size."""
 
 from dataclasses import replace
-
-import numpy as np
+from typing import Any
 
 from jido.harness.cases import Observed
 from jido.harness.group import WorkerGroup
 from jido.harness.process import Failure
 from jido.harness.sampler import Sampler
 from jido.models.engine import LOAD_LIMIT_S, ModelEngine, Params
-from jido.models.feeds import Feeds
 from jido.schema.model import ModelSettings
 from jido.schema.record import Notice
 from jido.timing.blocks import Block
+from jido.wire import Message
 from jido.wording import context_too_short
-from jido.worker.models.engine import with_arrays
 
 OPS = ("prompt", "generate")
 DEFAULT_PROMPT_TOKENS = (128, 512)
@@ -67,9 +65,10 @@ def check_context(engine: ModelEngine, point: Params) -> None:
         )
 
 
-def random_prompts(engine: ModelEngine, point: Params) -> Feeds:
+def random_prompts(engine: ModelEngine, point: Params) -> dict[str, Any]:
+    """What an engine's worker draws them by."""
     shape, below = (point["batch"], point["prompt_tokens"]), engine.source.vocabulary
-    return {"input_ids": np.random.default_rng(0).integers(0, below or _SOME_TOKENS, shape)}
+    return {"shape": shape, "below": below or _SOME_TOKENS}
 
 
 def make_ready(
@@ -78,15 +77,15 @@ def make_ready(
     workers: WorkerGroup[ModelEngine],
     point: Params,
     known: dict[object, list[int]],
-    prompts: Feeds | None = None,
+    prompts: dict[str, Any] | None = None,
 ) -> None:
     """`known` keeps each model's first answer at each point, for the later engines to match.
 
     `prompts` are the inputs of an encoder. A causal model gets random tokens.
     """
     worker, size = workers.worker(engine), tuple(point.values())
-    prompts = random_prompts(engine, point) if prompts is None else prompts
-    request = with_arrays("generate", prompts, steps=point["new_tokens"])
+    engine.ask(worker, Message("prompt", {"feeds": prompts or random_prompts(engine, point)}))
+    request = Message("generate", {"steps": point["new_tokens"]})
     repeats, processes = engine.options.repeats or DEFAULT_REPEATS, 1
     if engine.backend.process_per_pass:
         processes = repeats

@@ -11,9 +11,9 @@ from jido.backends import BACKENDS
 from jido.errors import JidoError, UsageError, unknown_name
 from jido.hardware.memory import free_bytes
 from jido.harness.implementation import Implementation
-from jido.harness.interpreters import by_provider, interpreter_for
+from jido.harness.interpreters import by_provider, interpreter_for, reaching
 from jido.harness.placement import Placement
-from jido.models import feeds, graphs, language
+from jido.models import forward, language
 from jido.models.engine import ModelEngine, Params
 from jido.models.inputs import OwnInputs
 from jido.models.options import engines_of, thread_counts
@@ -23,6 +23,7 @@ from jido.schema.machine import Scan
 from jido.schema.model import ModelSettings
 from jido.schema.result import Case
 from jido.schema.settings import Settings
+from jido.worker import feeds
 
 log = logging.getLogger("jido")
 
@@ -48,7 +49,7 @@ class ModelSet:
         if engine.generates:
             return [engine.named_case(op, language.params(engine, point)) for op in language.OPS]
         assert self.original
-        return [graphs.named_case(self.original, engine, point)]
+        return [forward.named_case(self.original, engine, point)]
 
     def copies_that_fit(self) -> int:
         first = self.engines[0]
@@ -82,11 +83,8 @@ def implementations(
         for env, python in pythons.items() if fits else ():
             for mode in (usual,) if source.is_causal else modes:
                 variant = None if mode == usual else mode
-                chosen += by_provider(
-                    Implementation(
-                        engine, engine, python, env, placement=placement, variant=variant
-                    )
-                )
+                who = Implementation(engine, engine, python, env, placement=placement)
+                chosen += by_provider(replace(who, variant=variant, is_named=named))
     if not chosen:
         install = _INSTALL.get(kind, "Install one: pip install torch transformers")
         remedy = "Change --backend or --device." if settings.backend else install
@@ -94,7 +92,7 @@ def implementations(
             f"no engine here runs {source.facts.name} on {placement.id}. "
             f"It takes: {', '.join(engines_of(source))}.\n{remedy}"
         )
-    return chosen
+    return reaching(chosen, environment) or chosen  # Its rows will then say why.
 
 
 def native(placement: Placement, found: Scan) -> Sequence[str]:

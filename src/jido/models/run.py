@@ -10,14 +10,15 @@ from jido.analysis.grouping import grouped
 from jido.analysis.statistics.notices import few_samples
 from jido.errors import JidoError
 from jido.harness.cases import Observed, add_speedups, build_case
-from jido.harness.disturbance import Watch
 from jido.harness.group import WorkerGroup
+from jido.harness.placement import Placement
 from jido.harness.process import Worker
-from jido.harness.rounds import Pace, run_rounds
+from jido.harness.scheduler import Scheduler, TimeLeft
 from jido.harness.session import Session, refuse_if_changed
 from jido.models import language
 from jido.models.engine import Absent, ModelEngine, Params
-from jido.models.graphs import Forward
+from jido.models.forward import Forward
+from jido.models.original import Original
 from jido.models.perplexity import Perplexities
 from jido.models.plan import ModelSet
 from jido.schema.result import Case, Result
@@ -40,7 +41,9 @@ class ModelJob:
             for original, own in groupby(self.series, lambda series: series.original):
                 with closing(original) if original else nullcontext():
                     for series in own:
-                        measurer.measure(series)
+                        placement = series.engines[0].who.placement
+                        with scheduler_for(placement, workers, original, session) as scheduler:
+                            measurer.measure(series, scheduler)
         self.not_loaded = [f"{each.who.label}: {why}" for each, why in workers.broken.items()]
 
     def derive(self) -> None:
@@ -57,6 +60,18 @@ def require_a_measurement(cases: Sequence[Case], not_loaded: Sequence[str] = ())
     if not any(case.timing or case.failed for case in cases):
         reasons = [f"{case.label}: {case.reason}" for case in cases] or not_loaded
         raise JidoError(f"nothing could be measured. {'; '.join(dict.fromkeys(reasons))}.")
+
+
+def scheduler_for(
+    placement: Placement,
+    workers: WorkerGroup[ModelEngine],
+    original: Original | None,
+    session: Session,
+) -> Scheduler:
+    if original is None:
+        return Scheduler(placement, [workers], session.tick)
+    original.references.tick = session.tick
+    return Scheduler(placement, [workers, original.references], session.tick)
 
 
 def load(
@@ -100,8 +115,8 @@ class _ModelMeasurer:
     ) -> None:
         self._session, self._workers = session, workers
         self._saved = {case.case_id for case in session.result.results}
-        self._total = sum(len(self._waiting(s, s.engines, p)) for s in series for p in s.points)
-        self._done, self._finished_s = 0, 0.0
+        waiting = (self._waiting(each, each.engines, x) for each in series for x in each.points)
+        self._time_left = TimeLeft(sum(map(len, waiting)))
         self._likeliest: dict[object, list[int]] = {}
         self._perplexities = Perplexities(quality_text)
 
@@ -111,22 +126,18 @@ class _ModelMeasurer:
         return [e for e in engines if series.named_cases(e, point)[0].case_id not in self._saved]
 
     def _left_s(self) -> float:
-        each_s = self._finished_s / self._done if self._done else _FIRST_GUESS_S
-        since_s = self._session.elapsed_s - self._finished_s
-        return max((self._total - self._done) * each_s - since_s, 1.0)
+        return max(self._time_left.seconds(_FIRST_GUESS_S), 1.0)
 
-    def measure(self, series: ModelSet) -> None:
+    def measure(self, series: ModelSet, scheduler: Scheduler) -> None:
         """In turns at each point if memory holds them all, else one after another."""
         copies, session = series.copies_that_fit(), self._session
-        if series.original:
-            series.original.tick = session.tick
         if any(self._waiting(series, series.engines, point) for point in series.points):
             session.announce(f"{series.engines[0].source.facts.name}", self._left_s)
             self._perplexities.measure(series.engines, self._workers, session.announce)
         for group in [series.engines] if copies else [[each] for each in series.engines]:
             for point in series.points:
                 if engines := self._waiting(series, group, point):
-                    self._measure(series, engines, point, copies)
+                    self._measure(series, engines, point, copies, scheduler)
                 if series.original:
                     series.original.forget_answers(series.points[:1])
             self._workers.stop()
@@ -154,7 +165,12 @@ class _ModelMeasurer:
         self._perplexities.note(engine, found)
 
     def _measure(
-        self, series: ModelSet, engines: list[ModelEngine], point: Params, copies: int
+        self,
+        series: ModelSet,
+        engines: list[ModelEngine],
+        point: Params,
+        copies: int,
+        scheduler: Scheduler,
     ) -> None:
         session, first = self._session, engines[0]
         sizes = " x ".join(map(str, point.values()))
@@ -164,9 +180,7 @@ class _ModelMeasurer:
             with found.failing_alone():
                 self._make_ready(series, engine, found, point, copies)
         session.announce(f"{first.source.facts.name} {sizes}")
-        samplers = [each.sampler for each in measured.values() if each.sampler]
-        pace = Pace(1 if first.who.placement.device else first.threads, _PATIENCE_S)
-        run_rounds(samplers, Watch(self._workers.cpu_s), pace, session.tick)
+        scheduler.time(list(measured.values()), first.threads, _PATIENCE_S)
         cases = []
         for engine, found in measured.items():
             if isinstance(found.failure, Absent) and engine.who.env:
@@ -180,4 +194,4 @@ class _ModelMeasurer:
                 if case.timing and (few := few_samples(case.timing, "--repeats")):
                     case.warnings.append(few)
         session.add(cases)
-        self._done, self._finished_s = self._done + len(engines), session.elapsed_s
+        self._time_left.finish(len(engines))

@@ -80,9 +80,6 @@ def judge(outputs: Sequence[Any], trial: Trial) -> Judgement:
     return max(found, key=lambda each: (bool(each.fault), each.relative or 0.0))
 
 
-__all__ = ["Answer", "Judgement", "Trial", "distance", "judge", "judge_one", "norm"]
-
-
 def judge_one(output: Any, answer: Answer, dtype: str) -> Judgement:
     """The output is an array of the same kind as the answer's values."""
     if (shape := tuple(output.shape)) != answer.shape:

@@ -12,20 +12,21 @@ from jido.errors import JidoError, UsageError
 from jido.harness.cases import Observed, build_case
 from jido.harness.group import WorkerGroup
 from jido.harness.process import Failure
+from jido.harness.scheduler import Scheduler
 from jido.harness.session import Session
 from jido.models import language
 from jido.models.engine import LOAD_LIMIT_S, ModelEngine, Params
-from jido.models.graphs import Forward
+from jido.models.forward import Forward
 from jido.models.original import Original
 from jido.models.plan import ModelSet
-from jido.models.run import load
+from jido.models.run import load, scheduler_for
 from jido.profiling.attribution import PassTimes, attribute
 from jido.profiling.rows import make_rows
 from jido.profiling.trace_file import read_trace
 from jido.schema.profile import ModelProfile
 from jido.schema.record import Notice
 from jido.schema.result import Case, Round
-from jido.worker.models.engine import with_arrays
+from jido.wire import Message
 
 _TOLERANCE = 0.1
 
@@ -60,9 +61,10 @@ class Profiled:
     def measure(self, session: Session) -> tuple[ModelProfile, list[Case]]:
         engine, found = self.engine, Observed()
         group = WorkerGroup[ModelEngine](engine.cpu, ModelEngine.launch, session.tick)
-        with group as workers, TemporaryDirectory(prefix="jido-") as folder:
+        scheduler = scheduler_for(engine.who.placement, group, self.original, session)
+        with group as workers, scheduler, TemporaryDirectory(prefix="jido-") as folder:
             try:
-                said = self._record(session, workers, found, folder)
+                said = self._record(session, workers, scheduler, found, folder)
             except Failure as failure:
                 name = engine.source.facts.name
                 raise JidoError(
@@ -88,7 +90,7 @@ class Profiled:
             total_s=sum(each.total_s for each in phases),
             phases=phases,
             operators=operators,
-            notices=list(found.notices),
+            notices=[each for each in found.notices if each.code != "contended"],
         )
         for phase in phases:
             if abs((ratio := phase.total_s / plain_s[phase.name]) - 1) > _TOLERANCE:
@@ -100,7 +102,12 @@ class Profiled:
         return profile, [self._case(session, found, *each) for each in rounds_s.items()]
 
     def _record(
-        self, session: Session, workers: WorkerGroup[ModelEngine], found: Observed, folder: str
+        self,
+        session: Session,
+        workers: WorkerGroup[ModelEngine],
+        scheduler: Scheduler,
+        found: Observed,
+        folder: str,
     ) -> dict[str, Any]:
         engine, original = self.engine, self.original
         order: dict[str, object] = {"folder": folder, "backward": self.backward}
@@ -117,7 +124,8 @@ class Profiled:
             feeds, order["variant"] = original.batch(self.point), forward.variant
         session.announce(f"profiling {engine.source.facts.name}")
         limit_s = max(LOAD_LIMIT_S, engine.settings.timeout_s)
-        return worker.ask(with_arrays("profile", feeds, **order), limit_s).fields
+        with scheduler.watching(found, engine.threads):
+            return worker.ask(Message("profile", {**order, "feeds": feeds}), limit_s).fields
 
     def _case(
         self, session: Session, found: Observed, phase: str, rounds_s: list[list[float]]
@@ -127,7 +135,8 @@ class Profiled:
         named = self.engine.named_case(f"{phase.replace(' ', '_')}_pass", sizes)
         rounds = [Round(round=n, process=0, samples_s=each) for n, each in enumerate(rounds_s)]
         timing = summarize(rounds, method="wall_clock", interleaved=False, calls_per_sample=1)
-        return build_case(named, replace(found, notices=[]), session.result.machine, timing)
+        contended = [each for each in found.notices if each.code == "contended"]
+        return build_case(named, replace(found, notices=contended), session.result.machine, timing)
 
 
 def _without_warm_up(passes: list[PassTimes], count: int) -> list[PassTimes]:

@@ -14,10 +14,10 @@ from typing import IO, Any, Literal, NamedTuple
 
 import ijson
 
+from jido.backends.engine import LAYER_MARK, PHASE_MARK
 from jido.errors import UsageError, failing_to
 from jido.profiling import work
 from jido.profiling.work import OperatorWork
-from jido.worker.models.engine import LAYER_MARK, PHASE_MARK
 
 MAX_BYTES = 16 << 30
 MAX_EVENTS = 50_000_000

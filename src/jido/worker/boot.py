@@ -22,9 +22,8 @@ from pkgutil import resolve_name
 _SERVERS = {
     "ceilings": "jido.worker.ceilings:CeilingServer",
     "kernels": "jido.worker.kernels:KernelServer",
-    "models": "jido.worker.models.server:ModelServer",
+    "models": "jido.worker.model_server:ModelServer",
     "reference": "jido.worker.reference:ReferenceServer",
-    "originals": "jido.worker.models.original:OriginalServer",
     "runbook": "jido.worker.runbook.server:RunbookServer",
 }
 

@@ -1,7 +1,7 @@
 """Buffers that workers share: in the host's memory, or in an NVIDIA GPU's through CUDA IPC.
 
-The reference worker owns them all. Only their handles pass through the parent, and the system
-frees a buffer when its owner ends, however it ends.
+Only their handles pass through the parent, and the system frees a buffer when its owner ends,
+however it ends. On a GPU the reference worker owns them all.
 """
 
 import math
@@ -9,7 +9,7 @@ import mmap
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -166,3 +166,23 @@ class Borrowed:
     def close(self) -> None:
         while self._on_device:
             self._on_device.popitem()[1].close()
+
+
+def of_numbers(named: Mapping[str, Any]) -> dict[str, Array]:
+    """Without what is not an array of plain numbers, such as a classifier's labels."""
+    return {n: x for n, x in named.items() if isinstance(x, np.ndarray) and x.dtype.kind in "fiub"}
+
+
+class Offers:
+    """Named arrays for another worker. Each offer stands until the next is made."""
+
+    def make(self, named: Mapping[str, Any]) -> Handle:
+        plain = of_numbers(named)
+        self._buffer, handle = allocate(HOST, list(map(form_of, plain.values())))
+        fill(self._buffer, list(plain.values()))
+        return {**handle, "names": list(plain)}
+
+
+def taken(offer: Handle) -> dict[str, Array]:
+    """Copies of an offer's arrays."""
+    return dict(zip(offer["names"], map(np.array, Borrowed().arrays(offer)), strict=True))

@@ -2,7 +2,8 @@
 
 import re
 
-from jido.backends.adapter import Unsupported
+from jido.backends.adapter import BadOutput, ProgramError, Unsupported
+from jido.errors import JidoError
 from jido.ops.reference import BadReference
 from jido.ops.user_code import describe
 from jido.wire import Message
@@ -15,14 +16,6 @@ _OUT_OF_MEMORY = re.compile(
 _NO_KERNEL = re.compile(r"not implemented for '")
 
 
-class BadOutput(Exception):
-    """A call returned something that is not an array of numbers."""
-
-
-class ProgramError(Exception):
-    """The program reported a failure, and can go on."""
-
-
 class ProgramLost(Exception):
     """The program has ended, or the conversation can no longer be trusted."""
 
@@ -31,9 +24,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(describe(error)))
 
 
+def absent_reply(error: ModuleNotFoundError) -> Message:
+    """It is no failure, since another interpreter may have the package."""
+    return Message("ok", {"absent": (error.name or "a module").partition(".")[0]})
+
+
 def failure_reply(error: BaseException, user_file: str | None) -> Message:
     status, reason = "crashed", describe(error, user_file)
-    if isinstance(error, ProgramError | ProgramLost | BadReference):
+    if isinstance(error, ProgramError | ProgramLost | BadReference | JidoError):
         reason = str(error)
     if isinstance(error, Unsupported):
         status, reason = "unsupported", " ".join(str(error).split())

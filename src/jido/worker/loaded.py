@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jido.backends.adapter import Adapter, Launch, Program
+from jido.backends.adapter import Adapter, BadOutput, Launch, Program
 from jido.backends.cuda_driver import DeviceArray
 from jido.dtypes import Array
 from jido.ops import Operand, Problem
@@ -17,7 +17,6 @@ from jido.timing.blocks import Inspect, Timer
 from jido.timing.device import ColdTimer, EventTimer, Queue
 from jido.timing.run_queue import waited_s
 from jido.worker.buffers import Shared
-from jido.worker.failures import BadOutput
 
 
 @dataclass(frozen=True)

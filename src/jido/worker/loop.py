@@ -26,6 +26,4 @@ def serve(server: RequestServer, requests: BinaryIO, replies: BinaryIO) -> None:
         except BaseException as error:  # A kernel may raise anything, SystemExit included.
             reply = failure_reply(error, server.user_file)
             reply.fields["fatal"] |= server.is_spoiled_by(request)
-        del request
         wire.send(replies, reply)
-        del reply

@@ -98,28 +98,6 @@ def _explained() -> Iterator[None]:
         raise Unsupported(f"PyTorch cannot export it to ONNX: {_cause(error)}") from error
 
 
-def export(module: Any, inputs: Sequence[Any], folder: Path, **options: Any) -> None:
-    with _explained():
-        to = folder / FILE_NAME
-        torch.onnx.export(
-            module.eval(), tuple(inputs), to, dynamo=True, external_data=True, **options
-        )
-
-
-def source_files(path: str) -> list[Path]:
-    """A user's Python file, and those in and below its folder that have been imported."""
-    source = Path(path)
-    files = (getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values()))
-    below = {Path(x) for x in files if isinstance(x, str) and Path(x).is_relative_to(source.parent)}
-    # An environment, or a home folder's own Python, may lie there too.
-    own = (
-        x
-        for x in below
-        if "site-packages" not in x.parts and not x.is_relative_to(sys.base_prefix + "/lib")
-    )
-    return [source, *sorted(each for each in own if each != source and each.is_file())]
-
-
 def _chain(error: BaseException) -> list[BaseException]:
     return [error, *_chain(error.__cause__)] if error.__cause__ else [error]
 

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jido.backends.adapter import Target
+from jido.backends.engine import ModelFile
 from jido.ops import Problem
 from jido.ops.check import Trial, depends_on_inputs, is_checkable, judge
 from jido.ops.draw import draw_trial, hard_trials
@@ -22,6 +23,8 @@ from jido.ops.lookup import problem_in
 from jido.wire import Message
 from jido.worker import buffers, memory
 from jido.worker.buffers import HOST, Handle, SharedBuffer
+from jido.worker.failures import absent_reply
+from jido.worker.model_reference import ModelWorkload
 
 _USUAL_TRIALS = 2
 _MOST_WIDE_OUTPUT = 1 << 24
@@ -145,6 +148,7 @@ class ReferenceServer:
         self.user_file: str | None = None
         self._held: dict[int, _Held] = {}
         self._torch: Any = None
+        self._model: ModelWorkload | None = None
 
     def open(self, request: Message) -> Message:
         """Import PyTorch, and prove that it computes right on the target."""
@@ -162,7 +166,7 @@ class ReferenceServer:
         problem = problem_in(fields)
         workload: Workload = HostOperation(problem, fields["users_code"])
         if fields["on_pytorch"]:
-            workload = self._torch.workload(problem, fields["most_answer_bytes"])
+            workload = self._on_pytorch(problem, fields["most_answer_bytes"])
         with np.errstate(all="ignore"):
             held = self._held[fields["slot"]] = _Held(workload, self.user_file)
         checkable = is_checkable(held.trials[0])
@@ -173,6 +177,14 @@ class ReferenceServer:
             "weak": checkable and fields["is_users"] and not depends_on_inputs(*held.trials),
         }
         return self._done(facts)
+
+    def _on_pytorch(self, problem: Problem, most_answer_bytes: int) -> Workload:
+        from jido.worker.modules import ModuleWorkload
+        from jido.worker.torch_reference import DeviceOperation
+
+        if problem.op.module:
+            return ModuleWorkload(self._torch, problem, most_answer_bytes)
+        return DeviceOperation(self._torch, problem)
 
     def hard(self, request: Message) -> Message:
         return self._done({"names": self._named(request).hard_names()})
@@ -195,6 +207,16 @@ class ReferenceServer:
         held = self._named(request)
         path = held.workload.export(held.trials[0], Path(request.fields["folder"]))  # type: ignore[attr-defined]
         return Message("ok", {"path": str(path)})
+
+    def model(self, request: Message) -> Message:
+        """Any request about a whole model."""
+        fields = request.fields
+        file, action = ModelFile(**fields.pop("file")), fields.pop("action")
+        self.user_file, self._model = file.path, self._model or ModelWorkload(file)
+        try:
+            return Message("ok", getattr(self._model, action)(**fields))
+        except ModuleNotFoundError as error:
+            return absent_reply(error)
 
     def release(self, request: Message) -> Message:
         held = self._held.pop(request.fields["slot"], None)

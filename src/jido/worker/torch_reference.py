@@ -49,13 +49,6 @@ class TorchReference:
         (view,) = buffers.arrays_at(buffer, buffers.fill(buffer, [shared]))
         return bool(torch.equal(self.own(view), values))
 
-    def workload(self, problem: Problem, most_answer_bytes: int) -> Any:
-        if not problem.op.module:
-            return DeviceOperation(self, problem)
-        from jido.worker.modules import ModuleWorkload
-
-        return ModuleWorkload(self, problem, most_answer_bytes)
-
     def shared(self, tensor: Any, memory: str) -> Any:
         return torch_device.as_device_array(tensor) if memory == CUDA else on_host(tensor)
 

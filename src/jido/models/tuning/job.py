@@ -9,11 +9,11 @@ from jido.harness.group import WorkerGroup
 from jido.harness.placement import Placement
 from jido.harness.session import Session
 from jido.models.engine import ModelEngine
-from jido.models.graphs import Forward
+from jido.models.forward import Forward
 from jido.models.inputs import OwnInputs
 from jido.models.options import DEFAULT_MAX_ERROR
 from jido.models.original import Original
-from jido.models.run import require_a_measurement
+from jido.models.run import require_a_measurement, scheduler_for
 from jido.models.sources import Source
 from jido.models.tuning.prober import EngineProber
 from jido.models.tuning.search import SetupSearch
@@ -78,11 +78,11 @@ class TuneJob:
             return budget_s - confirming_s - session.elapsed_s
 
         session.announce("loading", lambda: max(min(budget_s, _USUAL_S) - session.elapsed_s, 10))
-        self.original.tick = session.tick
-        with WorkerGroup[ModelEngine](cpu, ModelEngine.launch, session.tick) as workers:
+        workers = WorkerGroup[ModelEngine](cpu, ModelEngine.launch, session.tick)
+        with workers, scheduler_for(self._placement, workers, self.original, session) as scheduler:
             try:
                 prober = EngineProber(
-                    session, workers, self.original, self.space, self.engine, left_s
+                    session, workers, scheduler, self.original, self.space, self.engine, left_s
                 )
                 search = SetupSearch(
                     self.space,

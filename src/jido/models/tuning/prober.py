@@ -8,13 +8,12 @@ from typing import Any
 
 from jido.analysis.statistics.notices import few_samples
 from jido.harness.cases import Observed, build_case
-from jido.harness.disturbance import Watch
 from jido.harness.group import WorkerGroup
-from jido.harness.rounds import Pace, run_rounds
 from jido.harness.sampler import Rhythm
+from jido.harness.scheduler import Scheduler
 from jido.harness.session import Session
 from jido.models.engine import Absent, ModelEngine
-from jido.models.graphs import Forward
+from jido.models.forward import Forward
 from jido.models.options import DEFAULT_MAX_ERROR
 from jido.models.original import Original
 from jido.models.plan import ModelSet
@@ -35,6 +34,7 @@ class EngineProber:
         self,
         session: Session,
         workers: WorkerGroup[ModelEngine],
+        scheduler: Scheduler,
         original: Original,
         space: Space,
         template: Callable[[Family], ModelEngine],
@@ -42,7 +42,7 @@ class EngineProber:
     ) -> None:
         self.cases: dict[Setup, Case] = {}
         self.forwards: dict[Setup, Forward] = {}
-        self.cut_short = False
+        self.cut_short, self._scheduler = False, scheduler
         self._session, self._workers, self._original = session, workers, original
         self._space, self._template, self._left_s = space, template, left_s
         self._hosts = {x.who: replace(template(x), shared=True) for x in space.families}
@@ -98,10 +98,8 @@ class EngineProber:
             for setup, forward in ready.items():
                 if not forward.found.failure:
                     forward.found.sampler = forward.sampler(rhythm=_RHYTHM, **plans[setup])
-            samplers = [x.found.sampler for x in ready.values() if x.found.sampler]
             cores = max((each.threads * each.streams for each in ready), default=1)
-            pace = Pace(1 if group[0].family.who.placement.device else cores, 0.0)
-            run_rounds(samplers, Watch(self._workers.cpu_s), pace, self._session.tick)
+            self._scheduler.time([each.found for each in ready.values()], cores, 0.0)
             for setup, forward in ready.items():
                 self._record(setup, forward)
             if not self._in_turns:

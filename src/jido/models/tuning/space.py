@@ -7,12 +7,13 @@ from jido.errors import UsageError
 from jido.harness.implementation import Implementation
 from jido.harness.placement import Placement
 from jido.harness.process import Failure
-from jido.models import feeds, plan
+from jido.models import plan
 from jido.models.engine import Params
 from jido.models.options import thread_counts
 from jido.models.original import Original
 from jido.schema.machine import Scan
 from jido.schema.settings import Settings
+from jido.worker import feeds
 
 _CPU_BATCHES = (1, 2, 4, 8, 16, 32, 64)
 _DEVICE_BATCHES = (*_CPU_BATCHES, 128, 256, 512)

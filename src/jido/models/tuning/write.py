@@ -4,10 +4,12 @@ import shutil
 import textwrap
 from pathlib import Path
 
+import numpy as np
+
 from jido.dtypes import DTYPES
 from jido.errors import JidoError, UsageError, failing_to
 from jido.harness.files import PathLike
-from jido.models.graphs import Forward
+from jido.models.forward import Forward
 from jido.models.tuning.job import TuneJob
 
 _LOADER = "load.py"
@@ -133,11 +135,13 @@ def write(job: TuneJob, folder: Path) -> Path:
     if chosen is None:
         raise JidoError("--write needs the search itself. Run jido tune again, without --resume.")
     who, batch = chosen.engine.who, job.original.batch(chosen.point)
+    places = zip(batch["names"], batch["places"], strict=True)
+    inputs = {name: (shape, np.dtype(dtype).name) for name, (_, shape, dtype) in places}
     with failing_to(f"write to {folder}"):
         imports, body = (_for_pytorch if who.backend == "pytorch" else _for_export)(chosen, folder)
         head = _HEAD.format(
             imports=imports,
-            inputs={name: (list(x.shape), x.dtype.name) for name, x in batch.items()},
+            inputs=inputs,
             threads=chosen.engine.threads,
             streams=chosen.streams,
         )

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from jido.backends.adapter import Launch, Unsupported
-from jido.worker.failures import ProgramError
+from jido.backends.adapter import Launch, ProgramError, Unsupported
 from jido.worker.runbook import patterns
 from jido.worker.runbook.sampling import Measured, by_clock
 

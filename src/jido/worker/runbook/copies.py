@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from jido.backends.adapter import Launch
-from jido.worker.failures import BadOutput
+from jido.backends.adapter import BadOutput, Launch
 from jido.worker.runbook import patterns
 from jido.worker.runbook.sampling import Measured, by_clock, per_call_s
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from jido.backends.adapter import Launch, Program
+from jido.backends.adapter import BadOutput, Launch, Program
 from jido.backends.pytorch import Adapter
 from jido.dtypes import DTYPES
 from jido.ops import Problem
@@ -20,7 +20,6 @@ from jido.ops.check import judge
 from jido.ops.draw import trial_of
 from jido.ops.programs import restored
 from jido.timing.device import EventTimer
-from jido.worker.failures import BadOutput
 from jido.worker.runbook.repeats import Repeats, check_every_block
 from jido.worker.runbook.sampling import ROUNDS, Measured, calls_in, per_call_s, samples_in
 

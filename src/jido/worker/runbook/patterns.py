@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from jido.worker.failures import BadOutput
+from jido.backends.adapter import BadOutput
 from jido.worker.runbook.sampling import Measured
 
 PERIOD = 251

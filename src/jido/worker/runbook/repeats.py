@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from jido.backends.adapter import Launch
-from jido.worker.failures import BadOutput
+from jido.backends.adapter import BadOutput, Launch
 
 _TRIAL_CALLS, _LEAST_EQUAL = 8, 5
 _BLOCK, _STRIP = 32, 1024

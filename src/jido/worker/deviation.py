@@ -4,12 +4,14 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
 
 from jido.dtypes import DTYPES, Array
-from jido.ops.check import Judgement, norm
+from jido.ops.check import Judgement
+from jido.ops.gaps import gap
 
 # Engines round a quantised file's activations differently.
 _QUANTIZED_TOLERANCE = 0.25
@@ -33,17 +35,34 @@ def padding_mask(feeds: Mapping[str, Array]) -> Array | None:
     return mask if np.isin(mask, (0, 1)).all() and mask.any(1).all() else None
 
 
+@dataclass(frozen=True)
+class Loss:
+    """How far the answers so far lie from the right ones. `relative` is the worst output's."""
+
+    samples: int
+    fault: str | None = None
+    relative: float = 0.0
+    max_abs: float = 0.0
+    cosine: float | None = None
+    top1_agreement: float | None = None
+
+    def judgement(self, dtype: str, most: float) -> Judgement:
+        if self.fault:
+            return Judgement(fault=self.fault)
+        fault = f"it differs by {self.relative:.1e} from the reference; {dtype} allows {most:.1e}"
+        return Judgement(self.relative, self.max_abs, fault if self.relative > most else None)
+
+
 class Deviation:
     """Takes batch after batch. Padding counts for nothing."""
 
     def __init__(self, pooling: str | None = None) -> None:
-        self.samples, self.fault = 0, None
+        self.samples = 0
+        self.fault: str | None = None
         self._pooling, self._max_abs = pooling, 0.0
         self._squares: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._cosines: list[float] = []
         self._agreed: list[bool] = []
-
-    fault: str | None
 
     def add(
         self,
@@ -66,15 +85,14 @@ class Deviation:
             by_token = mask is not None and has_tokens and right.shape[:2] == mask.shape
             pair = [np.asarray(x[:fresh] if by_sample else x, np.float64) for x in (values, right)]
             real = mask[: len(pair[0])] != 0 if mask is not None and by_token else None
-            kept = [each if real is None else each[real] for each in pair]
-            finite = np.isfinite(kept[1])
-            if not np.isfinite(kept[0][finite]).all():
+            got, expected = (each if real is None else each[real] for each in pair)
+            off = gap(got, expected, ~np.isfinite(expected))
+            if off.not_finite:
                 self.fault = f"its output {name} has NaN or infinite values"
                 return
-            difference = kept[0][finite] - kept[1][finite]
-            self._squares[name][0] += norm(difference) ** 2
-            self._squares[name][1] += norm(kept[1][finite]) ** 2
-            self._max_abs = max(self._max_abs, float(np.abs(difference).max(initial=0)))
+            self._squares[name][0] += off.error**2
+            self._squares[name][1] += off.size**2
+            self._max_abs = max(self._max_abs, off.max_abs)
             if by_sample and not position and right.dtype.kind == "f" and right.ndim > 1:
                 self._add_for_task(name, pair, real)
 
@@ -106,21 +124,10 @@ class Deviation:
             return np.asarray(states[np.arange(len(states)), at])
         return np.asarray(np.where(real[..., np.newaxis], states, 0).sum(1))
 
-    @property
-    def cosine(self) -> float | None:
-        return min(fmean(self._cosines), 1.0) if self._cosines else None
-
-    @property
-    def top1_agreement(self) -> float | None:
-        return fmean(self._agreed) if self._agreed else None
-
-    def judgement(self, dtype: str, most: float) -> Judgement:
-        """By the output that agrees least."""
-        if self.fault:
-            return Judgement(fault=self.fault)
-        if not self._squares:
-            return Judgement(fault="it has no output of numbers to compare")
-        errors = (math.sqrt(off / (size or 1.0)) for off, size in self._squares.values())
-        worst = max(errors)
-        fault = f"it differs by {worst:.1e} from the reference; {dtype} allows {most:.1e}"
-        return Judgement(worst, self._max_abs, fault if worst > most else None)
+    def loss(self) -> Loss:
+        if self.fault or not self._squares:
+            return Loss(self.samples, self.fault or "it has no output of numbers to compare")
+        worst = max(math.sqrt(off / (size or 1.0)) for off, size in self._squares.values())
+        cosine = min(fmean(self._cosines), 1.0) if self._cosines else None
+        agreement = fmean(self._agreed) if self._agreed else None
+        return Loss(self.samples, None, worst, self._max_abs, cosine, agreement)

@@ -2,19 +2,20 @@
 
 import math
 import re
+import zipfile
 from collections.abc import Mapping, Sequence
-from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jido.backends.engine import Input
 from jido.dtypes import Array
-from jido.errors import UsageError
-from jido.models.inputs import spread
-from jido.schema.model import ModelSettings
+from jido.errors import UsageError, failing_to
 
 MAX_ELEMENTS = 1 << 30
+MOST_SAMPLES = 256
+MAX_ARCHIVE_BYTES = 4 << 30
 
 Feeds = dict[str, Array]
 
@@ -28,11 +29,11 @@ _IMPLIED = re.compile("mask|position|token_type|decoder_input_ids")
 def dynamic_dims(inputs: Sequence[Input]) -> list[str]:
     """With the terms of any that is a sum."""
     named = [d for each in inputs for d in each["shape"] if isinstance(d, str)]
-    terms = (term for d in named for term in _terms(d, named) if not term.isdecimal())
+    terms = (term for d in named for term in terms_of(d, named) if not term.isdecimal())
     return list(dict.fromkeys([*named, *terms]))
 
 
-def _terms(dim: str, others: Sequence[str]) -> list[str]:
+def terms_of(dim: str, others: Sequence[str]) -> list[str]:
     """What a dimension is the sum of, by its name."""
     if "+" in dim:
         return [term.strip() for term in dim.split("+")]
@@ -52,39 +53,11 @@ def length_dims(inputs: Sequence[Input]) -> list[str]:
     return named or [d for d in tokens if isinstance(d, str)]
 
 
-def dimension_sets(
-    name: str,
-    inputs: Sequence[Input],
-    settings: ModelSettings,
-    usual: Mapping[str, int] | None = None,
-) -> list[dict[str, int]]:
-    """Every combination. A dimension whose meaning is not plain from its name must be given."""
-    given, sizes = {dim.lower(): values for dim, values in settings.dims.items()}, {}
-    batches, dims, usual = batch_dims(inputs), dynamic_dims(inputs), usual or {}
-    if settings.prompt_tokens:
-        given = {**{d.lower(): settings.prompt_tokens for d in length_dims(inputs)[:1]}, **given}
-    if settings.batch and not batches:
-        raise UsageError(f"{name} has no dynamic batch dimension. Leave out --batch.")
-    for dim in (each for each in dims if each.lower() in given or not _terms(each, dims)):
-        by_name = [size for pattern, size in _USUAL.items() if re.fullmatch(pattern, dim.lower())]
-        otherwise = [0] if dim in batches else [usual[dim]] if dim in usual else by_name[:1]
-        sizes[dim] = given.get(dim.lower()) or otherwise
-    if unknown := [dim for dim, values in sizes.items() if not values]:
-        raise UsageError(
-            f"{name} needs sizes for: {', '.join(unknown)}. Give each as --dim NAME=SIZE."
-        )
-    sets = [
-        {
-            dim: batch if dim in batches and dim.lower() not in given else size
-            for dim, size in zip(sizes, combination, strict=True)
-        }
-        for batch, *combination in product(
-            settings.batch or [usual.get("batch") or 1], *sizes.values()
-        )
-    ]
-    if any(elements(inputs, each) > MAX_ELEMENTS for each in sets):
-        raise UsageError(f"the inputs of {name} would have over {MAX_ELEMENTS:,} elements.")
-    return list({tuple(each.items()): each for each in sets}.values())
+def usual_size(dim: str) -> int | None:
+    """Where its meaning is plain from its name."""
+    return next(
+        (size for pattern, size in _USUAL.items() if re.fullmatch(pattern, dim.lower())), None
+    )
 
 
 def elements(inputs: Sequence[Input], dims: Mapping[str, int]) -> int:
@@ -95,7 +68,7 @@ def _shape(spec: Input, dims: Mapping[str, int]) -> list[int]:
     def size(dim: int | str) -> int:
         if isinstance(dim, int) or dim.isdecimal():
             return int(dim)
-        return dims[dim] if dim in dims else sum(map(size, _terms(dim, list(dims))))
+        return dims[dim] if dim in dims else sum(map(size, terms_of(dim, list(dims))))
 
     return list(map(size, spec["shape"]))
 
@@ -136,6 +109,37 @@ def draw(inputs: Sequence[Input], dims: Mapping[str, int], number: int = 0) -> F
             values = np.zeros(shape)
         feeds[spec["name"]] = np.array(values, spec["dtype"], order="C")
     return feeds
+
+
+def spread(count: int) -> list[int]:
+    """Evenly through the data, which may be sorted by class or by length."""
+    return list(np.linspace(0, count - 1, min(count, MOST_SAMPLES)).round().astype(int))
+
+
+def read_arrays(file: Path) -> dict[str, Array]:
+    try:
+        with failing_to(f"read --inputs {file}", UsageError):
+            stored = np.load(file, mmap_mode="r")
+            if isinstance(stored, np.ndarray):
+                found = {file.stem: stored}
+            else:
+                with stored:
+                    if sum(each.file_size for each in stored.zip.infolist()) > MAX_ARCHIVE_BYTES:
+                        limit = f"{MAX_ARCHIVE_BYTES >> 30} GiB"
+                        raise UsageError(f"{file} is over the limit of {limit}. Save a part of it.")
+                    found = dict(stored)
+    except UsageError:
+        raise
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UsageError(
+            f"{file} does not hold plain arrays. Save them with numpy.save or numpy.savez."
+        ) from error
+    for name, values in found.items():
+        if not isinstance(values, np.ndarray) or values.dtype.kind not in "fiub" or not values.size:
+            raise UsageError(f"{name} in {file} is not an array with numbers in it.")
+    if not found:
+        raise UsageError(f"{file} holds no array.")
+    return found
 
 
 def fitted(name: str, inputs: Sequence[Input], arrays: Feeds) -> Feeds:

@@ -1,11 +1,13 @@
 """The requests that time a model on one engine."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib import import_module
 from time import perf_counter
+from typing import Any
+
+import numpy as np
 
 from jido.backends import cuda_driver
 from jido.backends.adapter import NoDevice, Target, Unsupported
@@ -15,30 +17,25 @@ from jido.backends.engine import (
     LanguageEngine,
     ModelFile,
     ModelVariant,
-    ProgramFailed,
     Stream,
-    WrongTokens,
 )
 from jido.dtypes import Array
 from jido.timing import blocks
 from jido.timing.streams import Streams
 from jido.wire import Message
 from jido.worker import memory
-from jido.worker.failures import BadOutput, ProgramError
+from jido.worker.buffers import Offers, taken
+from jido.worker.failures import absent_reply
 from jido.worker.lifetime import dying_with_parent
-from jido.worker.models.engine import absent_reply, feeds_in, with_arrays
 
 _WARM_LIMIT_S = 0.5
 
 
-@contextmanager
-def _with_statuses() -> Iterator[None]:
-    try:
-        yield
-    except WrongTokens as error:
-        raise BadOutput(error) from error
-    except ProgramFailed as error:
-        raise ProgramError(error) from error
+def _feeds(given: dict[str, Any]) -> dict[str, Array]:
+    """Those of an offer, or else random tokens of a `shape`."""
+    if "shape" not in given:
+        return taken(given)
+    return {"input_ids": np.random.default_rng(0).integers(0, given["below"], given["shape"])}
 
 
 class _Bound:
@@ -88,13 +85,13 @@ class ModelServer:
 
     def __init__(self) -> None:
         self._bound: dict[str, _Bound] = {}
-        self._held_bytes = 0
+        self._held_bytes, self._offers = 0, Offers()
+        self._prompts: Mapping[str, Array] = {}
 
     def is_spoiled_by(self, request: Message) -> bool:
         """An engine keeps its streams to itself, so a lost device shows in the next request."""
         return False
 
-    @_with_statuses()
     def open(self, request: Message) -> Message:
         """Import the engine. A language engine also loads its model."""
         fields, began_s = request.fields, perf_counter()
@@ -117,29 +114,33 @@ class ModelServer:
             "ok", {**self.graph.facts, "load_s": perf_counter() - began_s, "children": children}
         )
 
-    @_with_statuses()
+    def prompt(self, request: Message) -> Message:
+        """What to `generate` from, from now on."""
+        self._prompts = _feeds(request.fields["feeds"])
+        return Message("ok")
+
     def generate(self, request: Message) -> Message:
         memory.reset_family_peak()
-        reply = asdict(self.language.generate(feeds_in(request), request.fields["steps"]))
+        reply = asdict(self.language.generate(self._prompts, request.fields["steps"]))
         if reply["peak_bytes"] is None and self.target.device == "cpu":
             reply["peak_bytes"] = memory.family_peak_bytes() or None
         return Message("ok", reply)
 
-    @_with_statuses()
     def perplexity(self, request: Message) -> Message:
         return Message("ok", self.language.perplexity(**request.fields))  # type: ignore[attr-defined]
 
     def profile(self, request: Message) -> Message:
         """The paths of the traces, and the times of plain passes."""
-        fields = {name: value for name, value in request.fields.items() if name != "names"}
+        fields, feeds = request.fields, _feeds(request.fields.pop("feeds"))
         if "variant" in fields:
             fields["variant"] = ModelVariant(**fields["variant"])
-        return Message("ok", self.graph.profile(feeds_in(request), **fields))  # type: ignore[attr-defined]
+        return Message("ok", self.graph.profile(feeds, **fields))  # type: ignore[attr-defined]
 
     def bind(self, request: Message) -> Message:
         """Load a variant for these shapes and warm it up. It replaces the one with its key."""
         # The device's count is of all processes, so only this one's own rises are added up.
-        on_cuda, feeds, began_s = self.target.device == "cuda", feeds_in(request), perf_counter()
+        feeds = _feeds(request.fields["feeds"])
+        on_cuda, began_s = self.target.device == "cuda", perf_counter()
         before = cuda_driver.ALLOCATOR.used_bytes() if on_cuda else 0
         try:
             streams, facts = self.graph.streams(ModelVariant(**request.fields["variant"]), feeds)
@@ -159,7 +160,8 @@ class ModelServer:
         return Message("ok", {**figures, "facts": facts})
 
     def answer(self, request: Message) -> Message:
-        return with_arrays("ok", self._bound[request.fields["key"]].answer(feeds_in(request)))
+        outputs = self._bound[request.fields["key"]].answer(_feeds(request.fields["feeds"]))
+        return Message("ok", {"offer": self._offers.make(outputs)})
 
     def time_block(self, request: Message) -> Message:
         bound = self._bound[request.fields.pop("key")]

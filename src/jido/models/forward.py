@@ -1,6 +1,7 @@
 """One forward pass of a model on one engine: load it, check its answers, and time its blocks."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -9,17 +10,17 @@ from typing import Any
 from jido.harness.cases import Observed
 from jido.harness.process import Failure, Worker
 from jido.harness.sampler import CPU_RHYTHM, DEVICE_RHYTHM, Sampler
-from jido.models import feeds, quality
 from jido.models.engine import LOAD_LIMIT_S, Absent, ModelEngine, Params
 from jido.models.original import CHECK_LIMIT_S, Answers, Original
-from jido.models.quality import Deviation
 from jido.ops.check import Judgement
 from jido.schema.model import Quality
 from jido.schema.record import Notice
 from jido.schema.result import Case
 from jido.timing.blocks import Block
 from jido.wire import Message
-from jido.worker.models.engine import feeds_in, with_arrays
+from jido.worker import feeds
+from jido.worker.buffers import Handle
+from jido.worker.deviation import Loss, tolerance
 
 _ALLOWANCE_S = 1.5
 _LARGE_ERROR, _LEAST_AGREEMENT = 0.25, 0.95
@@ -95,9 +96,9 @@ class Forward:
     def bind(self, workers: Sequence[Worker], whole: bool = True) -> None:
         """Unless `whole`, one batch is checked and not all the samples."""
         engine, found, self.workers = self.engine, self.found, workers
-        first = self.original.batch(self.point)
         for number, worker in enumerate(workers):
-            request = with_arrays("bind", first, key=self._key, variant=self.variant)
+            order = {"key": self._key, "variant": self.variant}
+            request = Message("bind", {**order, "feeds": self.original.batch(self.point)})
             reply = worker.ask(request, LOAD_LIMIT_S).fields
             if "absent" in reply:
                 raise Absent.of(reply["absent"])
@@ -114,62 +115,73 @@ class Forward:
                 worker.ask(Message("drop", {"key": self._key}), LOAD_LIMIT_S)
         self.workers = ()
 
-    def _answer(self, worker: Worker, batch: feeds.Feeds) -> feeds.Feeds:
-        return feeds_in(self.engine.ask(worker, with_arrays("answer", batch, key=self._key)))
+    def _answer(self, worker: Worker, number: int) -> Handle:
+        order = {"key": self._key, "feeds": self.original.batch(self.point, number)}
+        return dict(self.engine.ask(worker, Message("answer", order)).fields["offer"])
 
-    def _references(self, worker: Worker, whole: bool) -> tuple[Answers, Answers | None]:
-        """What it must agree with, and what its loss is measured from, where that is known."""
+    def _answers(self, worker: Worker, whole: bool) -> dict[str | None, Answers]:
+        """What it must agree with and then, by its path, those of a more precise file."""
         original, source = self.original, self.original.source
         try:
-            own = original.answers(self.point, whole)
+            found: dict[str | None, Answers] = {None: original.answers(self.point, whole)}
         except Failure:
             if not source.is_onnx:
                 raise
             # An engine that shares the fault will meet it, and report it.
-            first = self._answer(worker, original.batch(self.point))
-            own = original.stand_in(self.point, first, self)
-        if source.original is None:
-            return own, None if source.facts.quantization else own
-        try:
-            return own, original.answers(self.point, whole, source.original)
-        except Failure:
-            return own, None if source.facts.quantization else own
+            found = {None: original.stand_in(self.point, self._answer(worker, 0), self)}
+        if sibling := source.original and str(source.original):
+            with suppress(Failure):
+                found[sibling] = original.answers(self.point, whole, sibling)
+        return found
+
+    def _losses(self, worker: Worker, against: Sequence[str | None], batches: int) -> list[Loss]:
+        began_s = perf_counter()
+        for number in range(batches):
+            losses = self.original.judge(self.point, number, self._answer(worker, number), against)
+            if losses[0].fault or perf_counter() - began_s > CHECK_LIMIT_S:
+                break
+        return losses
 
     def _check(self, worker: Worker, whole: bool, keep: bool) -> None:
         original, found, dtype = self.original, self.found, self.engine.dtype
-        own, precise = self._references(worker, whole)
+        answers = self._answers(worker, whole)
+        own, sibling = answers[None], list(answers)[-1]
         if own.author is self:
             found.notices += [_NO_REFERENCE] if keep else []
             return
-        against_own, against_precise = self._deviations(worker, own, precise, whole)
-        made_here = original.is_quantized_here(dtype)
-        judgement = against_own.judgement(dtype, quality.tolerance(dtype, made_here))
-        if fault := against_own.fault if own.random else judgement.fault:
+        batches = min(each.batches for each in answers.values()) if whole else 1
+        losses = self._losses(worker, list(answers), batches)
+        judgement = losses[0].judgement(dtype, tolerance(dtype, original.is_quantized_here(dtype)))
+        if fault := losses[0].fault if own.random else judgement.fault:
             found.judgement = None if own.random else judgement
             raise Failure("incorrect", fault)
-        if not keep:
-            return
-        loss = against_precise.judgement(dtype, 0.0)
+        if keep and own.random:
+            found.notices.append(_RANDOM)
+        elif keep:
+            self._note_loss(losses[-1], sibling)
+
+    def _note_loss(self, loss: Loss, sibling: str | None) -> None:
+        original, found, dtype = self.original, self.found, self.engine.dtype
+        facts = original.source.facts
         # So far away, the file that was taken for its original is another model.
-        unrelated = precise is not own and (loss.relative or 0) > _UNRELATED_ERROR
-        if own.random or precise is None or against_precise.fault or unrelated:
-            found.notices.append(_RANDOM if own.random else _NO_ORIGINAL)
+        unknown = loss.relative > _UNRELATED_ERROR if sibling else facts.quantization
+        if unknown or loss.fault:
+            found.notices.append(_NO_ORIGINAL)
             return
         found.judgement = Judgement(loss.relative, loss.max_abs)
-        sibling: Path | None = original.source.original if precise is not own else None
         found.quality = Quality(
-            against=sibling.name if sibling else original.source.facts.name,
+            against=Path(sibling).name if sibling else facts.name,
             inputs=original.input_kind,
-            samples=against_precise.samples,
-            cosine=against_precise.cosine,
-            top1_agreement=against_precise.top1_agreement,
+            samples=loss.samples,
+            cosine=loss.cosine,
+            top1_agreement=loss.top1_agreement,
         )
-        if (loss.relative or 0) > _LARGE_ERROR:
+        if loss.relative > _LARGE_ERROR:
             message = (
                 f"Its outputs are {loss.relative:.0%} away from the original's. Test your task."
             )
             found.notices.append(Notice(code="large_error", message=message))
-        agreed = against_precise.top1_agreement
+        agreed = loss.top1_agreement
         if original.input_kind != "random" and agreed is not None and agreed < _LEAST_AGREEMENT:
             message = (
                 f"Its likeliest class is the original's for only {agreed:.0%} of your samples, "
@@ -180,25 +192,6 @@ class Forward:
             self.engine.who.backend, dtype
         ):
             found.notices.append(_RANDOM_CALIBRATION)
-
-    def _deviations(
-        self, worker: Worker, own: Answers, precise: Answers | None, whole: bool
-    ) -> tuple[Deviation, Deviation]:
-        original, began_s = self.original, perf_counter()
-        references = [own] if precise is None or precise is own else [own, precise]
-        deviations = [Deviation(original.source.pooling) for _ in references]
-        count = min(len(each.outputs) for each in references) if whole else 1
-        left = original.sample_count(self.point)
-        for number in range(count):
-            batch = original.batch(self.point, number)
-            outputs, fresh = self._answer(worker, batch), min(self.batch or 1, left)
-            for deviation, reference in zip(deviations, references, strict=True):
-                wanted = reference.outputs[number]
-                deviation.add(outputs, wanted, quality.padding_mask(batch), self.batch, fresh)
-            left -= fresh
-            if deviations[0].fault or perf_counter() - began_s > CHECK_LIMIT_S:
-                break
-        return deviations[0], deviations[-1]
 
     def sampler(self, **plan: Any) -> Sampler:
         """A new series of its blocks. `plan` has `Sampler`'s fields."""

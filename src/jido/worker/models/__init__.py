@@ -1,1 +1,0 @@
-"""Whole models as a worker runs them: one module for each engine."""

@@ -45,5 +45,10 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(_HOMES[name]), name)
 
 
+def _notebook() -> Any:
+    """What draws results in a notebook. It is chosen here, since the schema lies below reports."""
+    return import_module("jido.report.notebook")
+
+
 def __dir__() -> list[str]:
     return sorted([*globals(), *_HOMES])

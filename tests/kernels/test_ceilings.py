@@ -106,7 +106,7 @@ def test_a_run_measures_each_thread_count_once_and_saves_it(undisturbed, tmp_pat
             ceilings.ensure_ceilings(session, threads)
         assert jido.load(tmp_path / "run.json").ceilings == run.ceilings
 
-    execute(SimpleNamespace(result=run, measure=measure, derive=list), tmp_path / "run.json")
+    execute(SimpleNamespace(result=run, measure=measure), tmp_path / "run.json")
     assert [each.threads for each in run.ceilings] == [1, 2]
     for found in run.ceilings:
         assert 0 < found.tflops["fp32"] < cpu_limits.ceiling_tflops(CPU, "fp32")

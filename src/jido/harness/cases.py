@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from jido.analysis import rates
 from jido.analysis.derive.cases import derive_figures
-from jido.analysis.derive.speedups import add_speedups as add_speedups
 from jido.harness.process import Failure, Worker
 from jido.harness.sampler import Sampler
 from jido.ops import Problem

@@ -130,7 +130,7 @@ class Session:
         self, job: Job, path: Path | None, on_progress: Callable[[Progress], None]
     ) -> None:
         self.result = job.result
-        self._job, self._path, self._on_progress = job, path, on_progress
+        self._path, self._on_progress = path, on_progress
         self._started_s, self._earlier_s = perf_counter(), job.result.duration_s or 0.0
         self._begun = False
         self._doing: str = "starting"
@@ -172,8 +172,6 @@ class Session:
     def save(self) -> None:
         if self._begun:
             self.result.duration_s = round(self._earlier_s + self.elapsed_s, 3)
-            if own_part := getattr(self._job, "derive", None):
-                own_part()
             derive(self.result)
             if self._path:
                 store.save(self.result, self._path)

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from jido.analysis.derive.speedups import withdraw_wrong_kernels as withdraw_wrong_kernels
 from jido.analysis.statistics.notices import near_empty_call
 from jido.dtypes import DTYPES
 from jido.harness.cases import build_case

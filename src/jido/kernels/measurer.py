@@ -8,7 +8,6 @@ from time import perf_counter
 from jido.config.problems import Task
 from jido.dtypes import DTYPES
 from jido.hardware.memory import free_bytes
-from jido.harness.cases import add_speedups
 from jido.harness.pool import PROBE, Pool
 from jido.harness.process import Failure
 from jido.harness.reference import Workload
@@ -121,7 +120,8 @@ class Measurer:
         def journal(tasks: Sequence[list[CaseRun]], final: bool, since: int | None) -> list[Case]:
             gflops = self._device.calibration_gflops(final)
             cases = [case for runs in tasks for case in self._cases(runs, gflops, final)]
-            session.add([case for case in cases if case.case_id in wanted], replacing=since)
+            own = [case for case in cases if case.case_id in wanted]
+            session.add(own, replacing=since, comparisons=self._comparisons)
             return cases
 
         def after_pass(number: int) -> None:
@@ -263,13 +263,7 @@ class Measurer:
     def _cases(self, runs: Sequence[CaseRun], gflops: float | None, final: bool) -> list[Case]:
         cases = [kernel_case(run, self._session.result, gflops) for run in runs]
         for case, run in zip(cases, runs, strict=True):
+            case.baseline = self._plan.baseline_of(run.who)
             if case.timing and run.worker and not final:
                 case.warnings.append(_PARTLY_MEASURED)
-        by_label = {case.label: case for case in cases}
-        pairs = [
-            (case, baseline)
-            for case, run in zip(cases, runs, strict=True)
-            if (baseline := by_label.get(self._plan.baseline_of(run.who)))
-        ]
-        add_speedups(pairs, self._plan.settings, self._comparisons)
         return cases

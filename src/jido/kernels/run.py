@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from jido.analysis.comparison.gate import live_gate
-from jido.analysis.totals import weighted_totals
+from jido.analysis.comparison.ranking import task_in_run
 from jido.config.options import make_settings
 from jido.config.problems import Task
 from jido.errors import UsageError
@@ -20,7 +20,6 @@ from jido.harness.scheduler import Scheduler
 from jido.harness.session import Session, open_result
 from jido.kernels.availability import drop_unavailable, record_backends
 from jido.kernels.budget import BUDGET_SPENT, Budget
-from jido.kernels.cases import withdraw_wrong_kernels
 from jido.kernels.measurer import Measurer, start_workers
 from jido.kernels.plan import Plan, make_plans
 from jido.schema.machine import Scan
@@ -47,18 +46,19 @@ class KernelJob:
 
     def measure(self, session: Session) -> None:
         waiting = list(filter(self._cases_left, self.plans))
-        while waiting:
-            budget, *later = self._budgets(waiting, session.elapsed_s)
-            plan = waiting.pop(0)
-            required = bool(self.result.settings.device) or not (waiting or self.result.results)
-            self._measure(session, plan, budget, sum(b.at_most_s() for b in later), required)
+        try:
+            while waiting:
+                budget, *later = self._budgets(waiting, session.elapsed_s)
+                plan = waiting.pop(0)
+                required = bool(self.result.settings.device) or not (waiting or self.result.results)
+                self._measure(session, plan, budget, sum(b.at_most_s() for b in later), required)
+        finally:
+            self._put_in_order()
 
-    def derive(self) -> None:
-        """Put the cases in the plan's order, and rank no kernel that was wrong at some shape."""
+    def _put_in_order(self) -> None:
+        """The plan's cases follow any others, such as a profile's plain passes."""
         order = {case_id: position for position, case_id in enumerate(self._planned(self.plans))}
-        self.result.results.sort(key=lambda case: order.get(case.case_id, len(order)))
-        withdraw_wrong_kernels(self.result.results)
-        self.result.totals = weighted_totals(self.result.results)
+        self.result.results.sort(key=lambda case: order.get(case.case_id, -1))
 
     def check_gate(self) -> None:
         """Refuse a gate that could compare nothing."""
@@ -158,8 +158,9 @@ def make_job(options: Mapping[str, Any], resume: PathLike | None = None) -> Kern
         if settings.model_dump() not in (make_settings({}).model_dump(), own.model_dump()):
             message = "--resume uses the run's own settings. Leave out all others but --budget."
             raise UsageError(message)
-        if any(case.reason == BUDGET_SPENT for case in result.results):
-            result.results = [case for case in result.results if case.reason != BUDGET_SPENT]
+        # Each such task is measured again whole, since its ratios need rounds in common.
+        if cut := {task_in_run(case) for case in result.results if case.reason == BUDGET_SPENT}:
+            result.results = [case for case in result.results if task_in_run(case) not in cut]
             result.complete = False
         result.settings.budget_s = budget_s or result.settings.budget_s
     return KernelJob.planned(result, result.settings, found)

@@ -5,11 +5,8 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from jido.analysis.comparison.ranking import task_in_run
-from jido.analysis.grouping import grouped
-from jido.analysis.statistics.notices import few_samples
 from jido.errors import JidoError
-from jido.harness.cases import Observed, add_speedups, build_case
+from jido.harness.cases import Observed, build_case
 from jido.harness.group import WorkerGroup
 from jido.harness.placement import Placement
 from jido.harness.process import Worker
@@ -45,12 +42,6 @@ class ModelJob:
                         with scheduler_for(placement, workers, original, session) as scheduler:
                             measurer.measure(series, scheduler)
         self.not_loaded = [f"{each.who.label}: {why}" for each, why in workers.broken.items()]
-
-    def derive(self) -> None:
-        """Speed-ups, over the first engine that ran the same work."""
-        groups = grouped((case for case in self.result.results if case.timing), task_in_run)
-        pairs = [(case, baseline) for baseline, *others in groups.values() for case in others]
-        add_speedups(pairs, self.result.settings, len(pairs))
 
     def require_a_measurement(self) -> None:
         require_a_measurement(self.result.results, self.not_loaded)
@@ -190,8 +181,6 @@ class _ModelMeasurer:
                 steps = sampler.token_samples_s if sampler and named.op == "generate" else None
                 facts = {"method": "wall_clock", "interleaved": bool(copies)}
                 timing = sampler.timing(steps, **facts) if sampler else None
-                cases.append(case := build_case(named, found, session.result.machine, timing))
-                if case.timing and (few := few_samples(case.timing, "--repeats")):
-                    case.warnings.append(few)
+                cases.append(build_case(named, found, session.result.machine, timing))
         session.add(cases)
         self._time_left.finish(len(engines))

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from jido import _notebook
 from jido.schema.record import Record
-from jido.schema.result import Interval, Status, Total, Verdict, notebook
+from jido.schema.result import Interval, Status, Total, Verdict
 
 
 class Named(Record):
@@ -77,7 +78,7 @@ class Comparison(Record):
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each case, and the columns of the CSV."""
-        return notebook().comparison_frame(self)
+        return _notebook().comparison_frame(self)
 
     def _repr_html_(self) -> str:
-        return str(notebook().comparison_html(self))
+        return str(_notebook().comparison_html(self))

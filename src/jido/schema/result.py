@@ -1,11 +1,11 @@
 """The result document. A run has cases, a case has rounds, a round has samples."""
 
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, Field, PrivateAttr, field_validator
 
+from jido import _notebook
 from jido.backends import BUILT_IN, USUAL_PROVIDERS
 from jido.schema.ceilings import CpuCeilings
 from jido.schema.machine import Environment, Machine
@@ -223,18 +223,13 @@ class Result(Record):
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each case, and the columns of the CSV."""
-        return notebook().cases_frame(self)
+        return _notebook().cases_frame(self)
 
     def _repr_html_(self) -> str:
-        return str(notebook().result_html(self))
+        return str(_notebook().result_html(self))
 
     def ceilings_for(self, threads: int | None) -> CpuCeilings | None:
         return next((each for each in self.ceilings if each.threads == threads), None)
-
-
-def notebook() -> Any:
-    """Reports depend on the schema, so this one use of them is looked up when it is needed."""
-    return import_module("jido.report.notebook")
 
 
 def json_schema() -> dict[str, Any]:

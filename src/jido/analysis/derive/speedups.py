@@ -18,7 +18,7 @@ def derive_speedups(cases: Sequence[Case], result: Result, planned: int = 0) -> 
     made = sum(case.is_kernel and case.label not in baselines for case in cases)
     for case in cases:
         case.speedup = None
-    add_speedups(pairs, result.settings, max(planned, made) or len(pairs))
+    _add_speedups(pairs, result.settings, max(planned, made) or len(pairs))
 
 
 def timed_tasks(cases: Sequence[Case]) -> list[list[Case]]:
@@ -44,7 +44,7 @@ def with_baselines(cases: Sequence[Case], result: Result) -> Iterator[tuple[Case
             yield from ((c, by_label[c.baseline]) for c in task if c.baseline in by_label)
 
 
-def add_speedups(pairs: Sequence[tuple[Case, Case]], settings: Settings, comparisons: int) -> None:
+def _add_speedups(pairs: Sequence[tuple[Case, Case]], settings: Settings, comparisons: int) -> None:
     """Give each case its ratio to the baseline beside it, as one of that many comparisons."""
     for case, baseline in pairs:
         if method := shared_method(case, baseline):

@@ -6,7 +6,6 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from jido.analysis.statistics.notices import few_samples
 from jido.harness.cases import Observed, build_case
 from jido.harness.group import WorkerGroup
 from jido.harness.sampler import Rhythm
@@ -18,9 +17,10 @@ from jido.models.options import DEFAULT_MAX_ERROR
 from jido.models.original import Original
 from jido.models.plan import ModelSet
 from jido.models.run import load
-from jido.models.tuning.search import CONFIRMING_CALLS, Probed
+from jido.models.tuning.search import Probed
 from jido.models.tuning.space import Family, Setup, Space
 from jido.schema.result import Case
+from jido.schema.tuning import CONFIRMING_CALLS
 
 # Each sample is one call, since their tail is what the limit is about.
 _RHYTHM = Rhythm(0.06, (0.005, 0.025), 100, batches_calls=False)
@@ -143,6 +143,4 @@ class EngineProber:
         # Other probes had other rounds, so a ratio to them cannot be taken round by round.
         timing = sampler.timing(method="wall_clock", interleaved=False) if sampler else None
         case = build_case(forward.named_case(), found, self._session.result.machine, timing)
-        if case.timing and (few := few_samples(case.timing, "jido model --repeats")):
-            case.warnings.append(few)
         self.cases[setup] = case

@@ -10,7 +10,7 @@ from statistics import median
 from typing import Protocol
 
 from jido.models.tuning.space import Family, Setup, Space
-from jido.schema.tuning import CONFIRMING_CALLS as CONFIRMING_CALLS
+from jido.schema.tuning import CONFIRMING_CALLS
 
 _PROBE_ROUNDS, _FINAL_ROUNDS = 3, 8
 _FINALISTS, _FINAL_SHARE = 5, 0.8

@@ -164,6 +164,13 @@ def example_arguments(path: str) -> list[Any]:
     return drawn_inputs(path, 0)  # A scalar may be drawn at random, after the tensors.
 
 
+def argument_forms(facts: Mapping[str, Any]) -> list[Any]:
+    """For `OfTensors`. The meta device takes a second to start, so it is avoided."""
+    if facts["only_tensors"]:
+        return [_Slot] * len(facts["inputs"])
+    return example_arguments(facts["path"])
+
+
 def runnable(
     facts: Mapping[str, Any], dtype: Any, device: Any, solution: Any = None, backward: bool = False
 ) -> tuple[Callable[..., Any], list[Any]]:
@@ -186,7 +193,7 @@ def runnable(
     if backward and parameters is None:
         raise Unsupported("its parameters match Model's neither by name nor in order")
     state = facts["state"] if isinstance(model, torch.nn.Module) else ()
-    module = OfTensors(model, example_arguments(path), state).to(device, dtype)
+    module = OfTensors(model, argument_forms(facts), state).to(device, dtype)
     pairs = zip(parameters or (), trainable, strict=False)
     wanted = [each.requires_grad_() for each, has in pairs if has and backward]
     plain = not state and all(each is _Slot for each in module._arguments)

@@ -206,7 +206,7 @@ class Measurer:
             problem, everyone = task.problem, plan.implementations_of(task)
             room -= plan.processes * sum(each.device_bytes(problem) for each in everyone)
             room -= reference_held_bytes(problem)
-            if room < 0 or task.op_file or task.threads != waiting[0].threads:
+            if room < 0 or task.op_file or problem.op.module or task.threads != waiting[0].threads:
                 break
             self._announce(f"drawing {problem.op.name} {problem.shape_text} {problem.dtype}")
             self._ahead[id(task)] = runs = self._runs_of(task)

@@ -5,7 +5,6 @@ import platform
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import lru_cache
-from importlib import import_module
 from time import perf_counter
 from typing import Any
 
@@ -56,10 +55,18 @@ class _Slot:
         return Message("ok", {**fields, "outputs": places})
 
 
-def _rolled(values: buffers.Shared, shift: int) -> buffers.Shared:
+def _roller(values: buffers.Shared) -> Callable[[int], buffers.Shared]:
+    """Gives the values as `numpy.roll` does, but always in the same memory."""
     if isinstance(values, DeviceArray):
-        return values.rolled(shift)
-    return np.asarray(np.roll(values, shift))
+        return values.rolled
+    flat, rolled = values.reshape(-1), np.empty_like(values)
+
+    def roll(shift: int) -> buffers.Shared:
+        cut = len(flat) - shift % max(len(flat), 1)
+        np.concatenate([flat[cut:], flat[:cut]], out=rolled.reshape(-1))
+        return rolled
+
+    return roll
 
 
 class KernelServer:
@@ -82,7 +89,7 @@ class KernelServer:
         """Import the framework."""
         memory.keep_freed_memory()
         self.backend = request.fields["backend"]
-        module = import_module(str(plugins.find(self.backend).adapter), "jido.backends")
+        module = memory.imported(str(plugins.find(self.backend).adapter), "jido.backends")
         self.target = Target(**request.fields["target"])
         try:
             self.adapter = module.Adapter(self.target)
@@ -248,10 +255,12 @@ class KernelServer:
         operands = (each for each in case.problem.operands if not each.constant)
         free = [x.dtype not in WHOLE_TYPES and not x.generate for x in operands]
 
+        rollers = list(map(_roller, activations))
+
         @lru_cache(1)
         def shifted(shift: int) -> list[Any]:
-            pairs = zip(activations, free, strict=True)
-            return [_rolled(values, shift) if rolls else values for values, rolls in pairs]
+            parts = zip(activations, rollers, free, strict=True)
+            return [rolled(shift) if rolls else values for values, rolled, rolls in parts]
 
         def call_s(shift: int) -> float:
             case.feed(shifted(shift))

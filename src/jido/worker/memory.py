@@ -5,7 +5,9 @@ import gc
 import os
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from jido.backends.adapter import Allocator
 
@@ -27,6 +29,16 @@ def keep_freed_memory() -> None:
     """
     _set_allocator(_M_MMAP_THRESHOLD, 32 << 20)
     _set_allocator(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def imported(name: str, package: str | None = None) -> Any:
+    """A framework makes many objects as it is imported, which no collection need ever visit."""
+    gc.disable()
+    try:
+        return import_module(name, package)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def return_freed_memory() -> None:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from importlib import import_module
 from time import perf_counter
 from typing import Any
 
@@ -102,9 +101,8 @@ class ModelServer:
             file, target=self.target, tie_child=dying_with_parent(), **fields["order"]
         )
         try:
-            self.language = self.graph = import_module(fields["engine"], "jido.backends").Engine(
-                order
-            )
+            module = memory.imported(fields["engine"], "jido.backends")
+            self.language = self.graph = module.Engine(order)
         except NoDevice as error:
             raise Unsupported(error) from error
         except ModuleNotFoundError as error:

@@ -20,6 +20,7 @@ from jido.backends.adapter import Unsupported
 from jido.backends.torch_modules import (
     OfTensors,
     WithoutCuda,
+    argument_forms,
     built,
     default_dtype,
     drawn_inputs,
@@ -41,7 +42,7 @@ _NUDGES = 8
 _MARKED = 4096
 _MOSTLY_ROUNDING = 0.05
 _SAME = 1e-11
-_HOST_PIECE, _DEVICE_PIECE = 1 << 21, 1 << 28
+_HOST_PIECE, _DEVICE_PIECE = 1 << 20, 1 << 28
 _CONVOLUTION_ELEMENTS = 1 << 21
 _CONVOLUTIONS = {getattr(torch, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in "123"}
 
@@ -137,6 +138,7 @@ def _traced(path: str, model: Any, arguments: list[Any], device: str) -> dict[st
             }
             for x, name, version in zip(tensors, dtypes, versions, strict=True)
         ],
+        "only_tensors": all(isinstance(each, torch.Tensor) for each in arguments),
         "outputs": [list(each.shape) for each in outputs],
         "state": [n for n, (x, v) in buffers.items() if x._version != v or after.get(n) is not x],
         "weights": sum(each.numel() for each in (*model.parameters(), *model.buffers())),
@@ -163,7 +165,7 @@ class ModuleWorkload:
         self.memory, self.shared, self.own = reference.memory, reference.shared, reference.own
         self._device, self._most_answer_bytes = reference.device, most_answer_bytes
         self._type, path = _torch_dtype(problem.dtype), self._facts["path"]
-        arguments = example_arguments(path)
+        arguments = argument_forms(self._facts)
         # Not a copy: a lambda in the module would go on calling the original's layers.
         self._narrow, self._wide = (
             OfTensors(built(path), arguments, self._facts["state"]).to(self._device, self._type)
@@ -378,7 +380,7 @@ class ModuleWorkload:
     def export(self, first: Trial, folder: Path) -> Path:
         """From the CPU, so that the file is the same wherever the answers were computed."""
         facts, path = self._facts, self._facts["path"]
-        module = OfTensors(built(path), example_arguments(path), facts["state"]).to(self._type)
+        module = OfTensors(built(path), argument_forms(facts), facts["state"]).to(self._type)
 
         class Unchanging(torch.nn.Module):  # type: ignore[misc]
             """An ONNX model cannot change its inputs."""

@@ -149,10 +149,11 @@ class ReferenceServer:
         self._held: dict[int, _Held] = {}
         self._torch: Any = None
         self._model: ModelWorkload | None = None
+        memory.keep_freed_memory()
 
     def open(self, request: Message) -> Message:
         """Import PyTorch, and prove that it computes right on the target."""
-        module = import_module("jido.worker.torch_reference")
+        module = memory.imported("jido.worker.torch_reference")
         self._torch = module.TorchReference(Target(**request.fields["target"]))
         return Message("ok", {"memory": self._torch.memory})
 
@@ -162,7 +163,7 @@ class ReferenceServer:
 
     def load(self, request: Message) -> Message:
         fields = request.fields
-        self.user_file = fields["op_file"]
+        self.user_file = fields["module"]["path"] if fields["module"] else fields["op_file"]
         problem = problem_in(fields)
         workload: Workload = HostOperation(problem, fields["users_code"])
         if fields["on_pytorch"]:

@@ -279,6 +279,8 @@ def test_a_server_that_gives_no_verdict_is_asked_to_verify(cli, scripted, folder
     ("said", "code", "text"),
     [
         ("relative error 1.0e+00 against float64; fp32 allows 3.0e-05", "wrong_answer", None),
+        ("it differs by 4.0e-01 from the reference; fp32 allows 1.0e-03", "wrong_answer", None),
+        ("3 of the product's 4,096 blocks are further from the right answer", "corruption", None),
         ("numpy has no bf16", "no_kernel", None),
         ("node 1: no answer within 2.5 s from rack7", "timeout", "no answer within 2.5 s"),
         (
@@ -293,3 +295,14 @@ def test_a_server_that_gives_no_verdict_is_asked_to_verify(cli, scripted, folder
 def test_a_reason_is_chosen_from_jidos_own(said, code, text):
     reason = public_reason(said)
     assert (reason.code, reason.text) == (code, text or said)
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [("incorrect", "wrong_answer"), ("timeout", "timeout"), ("out_of_memory", "out_of_memory")],
+)
+def test_a_failure_keeps_its_kind_whatever_its_words(folder, status, code):
+    run = a_run()
+    run["results"][-1].update(status=status, timing=None, reason="its output secret_head is amiss")
+    case = sent(folder, run)["results"][-1]
+    assert (case["reason_code"], "secret" in case["reason"]) == (code, False)

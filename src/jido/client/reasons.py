@@ -39,10 +39,13 @@ _KNOWN = {
     "no_module": f"{_BACKEND} cannot run a PyTorch module",
     "no_export": "PyTorch cannot export it to ONNX|it cannot be quantised",
     "wrong_answer": f"relative error {_NUMBER} against float64; {_DTYPE} allows {_NUMBER}"
+    f"|it differs by {_NUMBER} from the reference; {_DTYPE} allows {_NUMBER}"
     f"|an output is off by {_NUMBER}, though most are right"
     f"|{_NUMBER} of {_NUMBER} (?:outputs are NaN or infinite|(?:values|whole numbers) are wrong)",
     "corruption": f"{_NUMBER} of {_NUMBER} (?:words of memory did not hold what was written"
-    "|products differed from the first)|the same call gave two answers",
+    "|products differed from the first)|the same call gave two answers"
+    f"|{_NUMBER} of the product's {_NUMBER} blocks are further from the right answer"
+    "|the buffer does not hold what was written",
     "skips_work": f"{_NUMBER} (?:TFLOPS|GB/s) is beyond this (?:CPU|device) "
     rf"\(at most {_NUMBER}\)|it reuses earlier work|it overwrote its operand",
     "timeout": f"no answer within {_NUMBER} s|not tried, since it hung|not tried after two hangs",
@@ -58,6 +61,13 @@ _KNOWN = {
     "|no backend ran it natively|--no-replay was given|the trace is from another machine",
     "disturbed": "every burst was disturbed",
 }
+_BY_STATUS = {
+    "incorrect": ("wrong_answer", "its answer was wrong"),
+    "timeout": ("timeout", "it did not answer in time"),
+    "out_of_memory": ("out_of_memory", "it ran out of memory"),
+    "unsupported": ("no_kernel", "it is not supported"),
+}
+"""What a case's status says, whatever the words of its reason."""
 
 
 @dataclass(frozen=True)
@@ -66,12 +76,15 @@ class Reason:
     text: str
 
 
-def public_reason(text: str) -> Reason:
+def public_reason(text: str, status: str | None = None) -> Reason:
     if text.startswith(REFERENCE_FAILED):
         return Reason("reference_failed", REFERENCE_FAILED)
     for code, pattern in _KNOWN.items():
         if known := re.search(pattern, text):
             return Reason(code, known[0])
+    if status in _BY_STATUS:
+        code, meaning = _BY_STATUS[status]
+        return Reason(code, f"{meaning}; {WITHHELD}")
     if raised := re.search(rf"\b({_EXCEPTION})\b", text):
         return Reason("exception", f"it raised {raised[0]}; {WITHHELD}")
     return Reason("other", WITHHELD)

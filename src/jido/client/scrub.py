@@ -71,7 +71,7 @@ def _known_part(key: str, value: Any, read: Any) -> Any:
 def _with_public_text(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """For one record, whose `given` form still has the whole text."""
     if own.get("reason") and own.get("section") not in _CHECKS:
-        reason = public_reason(given["reason"])
+        reason = public_reason(given["reason"], given.get("status"))
         own["reason"] = reason.text
         if "case_id" in own:
             own["reason_code"] = reason.code

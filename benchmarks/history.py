@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from datetime import datetime, timedelta, timezone
 
-from jido.analysis.comparison.normal import LEAST_RUNS, Departure, departures
+from jido.analysis.comparison.history import LEAST_RUNS, Departure, departures
 from jido.schema.machine import Cpu, Environment, Machine
 from jido.schema.result import Case, Result
 from jido.schema.settings import Settings

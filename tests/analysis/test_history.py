@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 from jido.analysis.comparison.compare import compare_results
-from jido.analysis.comparison.normal import departures
+from jido.analysis.comparison.history import departures
 from jido.report import markdown, terminal
 from jido.report.chart import DateAxis
 from jido.report.documents import comparison, history, machines

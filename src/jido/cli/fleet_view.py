@@ -10,7 +10,7 @@ from rich.text import Text
 
 from jido.cli.output import stderr, tell
 from jido.report.document import Cell, Table, Tone
-from jido.report.terminal_table import draw
+from jido.report.terminal_layout import draw
 from jido.report.units import plain, shortened
 from jido.schema.fleet import Roster
 

@@ -100,7 +100,7 @@ def list_(
     from pydantic_core import to_json
 
     from jido.cli.output import show, tell
-    from jido.report.terminal_table import draw
+    from jido.report.terminal_layout import draw
 
     mine = "false" if everybody else "true"
     found, more = _server(url, api_key).runs(limit, mine=mine, machine=machine.strip())

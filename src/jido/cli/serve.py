@@ -188,7 +188,7 @@ def list_(as_json: bool, database: str | None) -> None:
 
     from jido.cli.output import show
     from jido.report.document import Table
-    from jido.report.terminal_table import draw
+    from jido.report.terminal_layout import draw
 
     with _database(database, create=False) as engine:
         from jido.server.access import list_keys

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from jido.report.chart import Chart
 from jido.report.document import Block, Document, Facts, Note, Plots, Section, Table, Tiles, as_cell
-from jido.report.terminal_table import STYLES, draw, paragraph
+from jido.report.terminal_layout import STYLES, draw, paragraph
 from jido.report.units import plain
 
 _LABEL_WIDTH, _MAX_LABEL_WIDTH = 13, 26

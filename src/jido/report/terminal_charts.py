@@ -14,7 +14,7 @@ from rich.text import Text
 
 from jido.report import units, view
 from jido.report.chart import Axis, Bars, Chart, Histogram, Plot, Series
-from jido.report.terminal_table import paragraph
+from jido.report.terminal_layout import paragraph
 
 _COLOURS = (4, 3, 2, 1, 5, 6, 12, 11, 10, 9)
 _SYMBOLS = "ox+#@%&=vs"

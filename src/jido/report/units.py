@@ -59,6 +59,17 @@ def share(value: float) -> str:
     return "<1%" if value < 0.01 else f"{value:.0%}"
 
 
+def over_or_under(ratio: float, norm: str) -> str:
+    """A ratio to a norm, such as "15% under the median"."""
+    if abs(ratio - 1) < 0.005:
+        return f"at {norm}"
+    if ratio >= 10:
+        return f"{three_digits(ratio)} times {norm}"
+    return (
+        f"{min(1 - ratio, 0.99):.0%} under {norm}" if ratio < 1 else f"{ratio - 1:.0%} over {norm}"
+    )
+
+
 def span(interval: tuple[float, float] | None) -> str:
     """The interval of a ratio."""
     return " to ".join(ratio(end)[:-1] for end in interval or ()) or MISSING

@@ -11,8 +11,8 @@ from markupsafe import Markup
 from jido.report import units
 from jido.report.document import Block, Cell, Document, Note, Section, Table, at_most
 from jido.report.documents.parts import toned
-from jido.report.gaps import over_or_under
 from jido.report.scorecard import floored
+from jido.report.units import over_or_under
 from jido.schema.api import Percentile, RunSummary, machine_id
 from jido.server.ranking import Place
 from jido.server.views import machine_cell, run_link

@@ -9,7 +9,7 @@ from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import HTMLResponse
 from pydantic import BeforeValidator
 
-from jido.analysis.comparison.normal import NORMAL_RUNS
+from jido.analysis.comparison.history import NORMAL_RUNS
 from jido.report import scorecard
 from jido.report.document import Document, Note, Section
 from jido.report.documents import history, machines, parts, run

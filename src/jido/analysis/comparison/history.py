@@ -1,12 +1,49 @@
-"""Each machine's results in order of time, each held against the one before it."""
+"""Each machine's results in order of time, held against the one before and against its normal.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+Two runs alone cannot show how far a machine moves from run to run. A history can, so it resolves
+smaller changes than `compare` does. The normal stays where it began, or a slow decline would take
+it along. Only a lasting gain moves it.
+"""
 
-from jido.analysis.comparison.compare import compared
-from jido.analysis.grouping import mutually_alike
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from statistics import fmean, median
+from typing import Literal
+
+from jido.analysis.comparison.compare import compared, contended
+from jido.analysis.comparison.ranking import equal_operations, operation_name
+from jido.analysis.grouping import grouped, mutually_alike
+from jido.analysis.rates import headline
+from jido.analysis.statistics import stats
+from jido.analysis.statistics.estimate import Estimate, t95
 from jido.schema.comparison import Comparison
-from jido.schema.result import Result
+from jido.schema.result import Case, Result, Verdict
+from jido.schema.settings import DEFAULT_THRESHOLD
+
+LEAST_RUNS, NORMAL_RUNS = 3, 5
+
+_CHANGES = {"faster", "slower"}
+_LASTING_RUNS = 3
+_MOST_STEPS = 20
+_LEAST_SPREAD = 0.01
+_WILDEST_STEP = 4.0
+"""In median steps. A larger one is a change of level, and says nothing of the spread."""
+_MEDIAN_VARIANCE = math.pi / 2
+_LOOKS = 20
+"""Every run is judged, so an interval that is wrong once in twenty would cry wolf."""
+
+Scope = Literal["run", "device", "backend", "operation", "case"]
+
+_SCOPES: dict[Scope, Callable[[Case], Hashable]] = {
+    "run": lambda case: None,
+    "device": lambda case: case.device,
+    "backend": lambda case: case.label,
+    "operation": operation_name,
+    "case": id,
+}
 
 
 @dataclass(frozen=True)
@@ -34,3 +71,147 @@ def _visits(results: Sequence[Result]) -> list[Visit]:
         visits.append(Visit(result, earlier, compared(earlier, result) if earlier else None))
         last_measured.update({c.case_id: position for c in result.results if c.status == "ok"})
     return visits
+
+
+@dataclass(frozen=True)
+class Departure:
+    """How some cases of one result stand, together, against their normal."""
+
+    scope: Scope
+    cases: Sequence[Case]
+    speed: float
+    """Over the normal speed, as a geometric mean."""
+    verdict: Verdict
+    spread: float
+    """The standard deviation from run to run, as a share."""
+    normal_dates: tuple[datetime, datetime]
+
+
+@dataclass
+class _Series:
+    """One case over time, in logarithms of its speed."""
+
+    normal: list[tuple[datetime, float]] = field(default_factory=list)
+    gains: list[tuple[datetime, float]] = field(default_factory=list)
+    steps: list[tuple[int, float]] = field(default_factory=list)
+    """Each run's number, and its change from the one before."""
+    last: float | None = None
+
+    def add(self, number: int, when: datetime, value: float, shown: set[Verdict]) -> None:
+        if self.last is not None:
+            self.steps = [*self.steps[1 - _MOST_STEPS :], (number, value - self.last)]
+        self.last = value
+        self.gains = [*self.gains, (when, value)] if shown & _CHANGES == {"faster"} else []
+        if len(self.gains) == _LASTING_RUNS:
+            self.normal, self.gains = self.gains, []
+        elif len(self.normal) < NORMAL_RUNS and not shown & _CHANGES:
+            self.normal.append((when, value))
+
+
+@dataclass(frozen=True)
+class _Reading:
+    case: Case
+    value: float
+    series: _Series
+
+    @property
+    def gap(self) -> float:
+        return self.value - median(value for _, value in self.series.normal)
+
+
+def departures(results: Sequence[Result]) -> list[list[Departure]]:
+    """For each of one machine's results, which are in order of time.
+
+    A result's first departure is that of the whole run. The rest are the parts that changed in a
+    way that no wider one explains. It has none until its cases were measured often enough.
+    """
+    known: dict[Hashable, _Series] = defaultdict(_Series)
+    found = []
+    for number, result in enumerate(results):
+        readings = [_Reading(case, value, known[key]) for key, (case, value) in _speeds(result)]
+        judged = _judged([each for each in readings if len(each.series.normal) >= LEAST_RUNS])
+        shown: dict[int, set[Verdict]] = defaultdict(set)
+        for departure in judged:
+            for case in departure.cases:
+                shown[id(case)].add(departure.verdict)
+        for each in readings:
+            each.series.add(number, result.created_at, each.value, shown[id(each.case)])
+        found.append(_unexplained(judged))
+    return found
+
+
+def _speeds(result: Result) -> list[tuple[Hashable, tuple[Case, float]]]:
+    """A contended case says nothing of the machine, so it is neither judged nor remembered."""
+    speeds: dict[Hashable, tuple[Case, float]] = {}
+    for case in result.results:
+        # Each qualification finds its own best shape, so there only the rates compare.
+        rate = headline(case) if "benchmark" in case.params else None
+        if case.status != "ok" or contended(case) or not (rate or case.timing):
+            continue
+        work = case.op, case.op_version, None if rate else case.shape, case.dtype
+        who = case.label, case.device, case.threads, result.settings.warm_cache
+        key = work, frozenset(case.params.items()), who, case.timing and case.timing.method
+        if rate and rate[0] > 0:
+            speeds[key] = case, math.log(rate[0])
+        elif case.timing and not rate:
+            speeds[key] = case, -math.log(case.timing.median_s)
+    return list(speeds.items())
+
+
+def _judged(readings: Sequence[_Reading]) -> list[Departure]:
+    """The widest scope first. A part that is the whole of a wider one is judged once."""
+    judged, seen = [], set()
+    for scope, key in _SCOPES.items():
+        parts = list(grouped(readings, lambda each: key(each.case)).values())  # noqa: B023
+        spreads = [_spread(part) for part in parts]
+        typical = median(spread for spread, _ in spreads) if parts else 0.0
+        for part, (spread, steps) in zip(parts, spreads, strict=True):
+            members = frozenset(id(each) for each in part)
+            if members not in seen:
+                seen.add(members)
+                # A few runs of one part can agree by chance, where those of its peers do not.
+                judged.append(_judge(scope, part, max(spread, typical), steps, len(parts)))
+    return judged
+
+
+def _spread(readings: Sequence[_Reading]) -> tuple[float, int]:
+    """From the steps between runs, which a decline hardly widens, and with their number."""
+    by_run: dict[int, list[float]] = defaultdict(list)
+    for each in readings:
+        for number, step in each.series.steps:
+            by_run[number].append(step)
+    steps = [abs(fmean(own)) for own in by_run.values()]
+    most = _WILDEST_STEP * median(steps)
+    spread = math.sqrt(fmean(min(step, most) ** 2 for step in steps) / 2)
+    return max(spread, _LEAST_SPREAD), len(steps)
+
+
+def _judge(
+    scope: Scope, readings: Sequence[_Reading], spread: float, steps: int, peers: int
+) -> Departure:
+    cases = [each.case for each in readings]
+    weights = equal_operations(cases)
+    gap = sum(w * each.gap for w, each in zip(weights, readings, strict=True)) / sum(weights)
+    gap = min(max(gap, -50.0), 50.0)
+    runs = min(len(each.series.normal) for each in readings)
+    half_width = t95(steps) * spread * math.sqrt(1 + _MEDIAN_VARIANCE / runs)
+    verdict = stats.verdict(Estimate(-gap, half_width, 1), DEFAULT_THRESHOLD, _LOOKS * peers)
+    normals = [each.series.normal for each in readings]
+    dates = min(own[0][0] for own in normals), max(own[-1][0] for own in normals)
+    return Departure(scope, cases, math.exp(gap), verdict, spread, dates)
+
+
+def _unexplained(judged: Sequence[Departure]) -> list[Departure]:
+    kept: list[Departure] = []
+    explained: dict[int, list[float]] = defaultdict(list)
+    for each in judged:
+        changed = each.verdict in _CHANGES
+        gaps = (
+            min((abs(math.log(each.speed / s)) for s in explained[id(case)]), default=math.inf)
+            for case in each.cases
+        )
+        if not kept or (changed and max(gaps) > max(DEFAULT_THRESHOLD, 3 * each.spread)):
+            kept.append(each)
+            for case in each.cases if changed else ():
+                explained[id(case)].append(each.speed)
+    return kept

@@ -1,34 +1,57 @@
 """What `jido compare` found, with the regressions first."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jido.analysis.comparison.compare import contended_cases
-from jido.analysis.comparison.gap import gap_of_comparison
+from jido.analysis.comparison.gap import TimeGap, gap_of_comparison
 from jido.analysis.grouping import grouped
-from jido.report import gaps, units, view
-from jido.report.document import Block, Cell, Document, Footnote, Note, Section, Table, at_most
+from jido.report import units, view
+from jido.report.document import (
+    Block,
+    Cell,
+    Document,
+    Footnote,
+    Note,
+    Section,
+    Table,
+    Tone,
+    at_most,
+)
 from jido.report.documents import parts
-from jido.schema.comparison import ComparedCase, Comparison, Difference, OperatorChange, Unpaired
-from jido.schema.result import Total
+from jido.schema.comparison import (
+    ComparedCase,
+    Comparison,
+    Difference,
+    Named,
+    OperatorChange,
+    Unpaired,
+)
+from jido.schema.result import Case, Total, Verdict
 from jido.wording import some
 
 _MAX_LISTED, _MAX_OPERATORS = 20, 10
 _SHARPER = (
     "For a sharper answer, interleave both sides in one jido run, with two --kernel or with --env."
 )
+_LEADS: dict[Verdict, tuple[str, Tone]] = {
+    "slower": ("{second} is slower: it", "bad"),
+    "faster": ("{second} is faster: it", "good"),
+    "same": ("They are as good as equal: {second}", ""),
+    "inconclusive": ("Neither is shown to be faster overall: {second}", "warn"),
+}
 
 
 def document(comparison: Comparison) -> Document:
-    opening = parts.present([Section("", _answer(comparison))])
+    opening = parts.present([Section("", _opening(comparison))])
     return Document("jido compare", summary(comparison), [*opening, *sections(comparison)])
 
 
-def _answer(comparison: Comparison) -> list[Note]:
+def _opening(comparison: Comparison) -> list[Note]:
     notes = []
     if gap := gap_of_comparison(comparison):
-        notes = [gaps.answer(gap, "A", "B")]
-        notes += [gaps.grounds(gap, "B", "case", view.full_name)] if gap.parts[1:] else []
+        notes = [answer(gap, "A", "B")]
+        notes += [grounds(gap, "B", "case", view.full_name)] if gap.parts[1:] else []
     for side in "AB":
         if count := contended_cases(comparison, side):
             text = f"{side} was contended in {units.count(count, 'case')}, so its times and totals "
@@ -39,6 +62,24 @@ def _answer(comparison: Comparison) -> list[Note]:
             Note(f"B has no time for {units.count(lost, 'case')} that A ran.", "bad", "lost")
         )
     return notes
+
+
+def answer(gap: TimeGap, first: str, second: str) -> Note:
+    lead, tone = _LEADS[gap.verdict]
+    text = f"{lead.format(second=second)} takes {units.ratio(gap.ratio)} the time of {first}."
+    return Note(text, tone, gap.verdict)
+
+
+def grounds(gap: TimeGap, second: str, noun: str, name: Callable[[Case | Named], str]) -> Note:
+    """A mean can hide one part that is far off, so the widest gap each way is named."""
+    said = [f"That is the geometric mean of {units.count(len(gap.parts), noun)}."]
+    ways: tuple[Verdict, ...] = ("slower", "faster")
+    for way in ways:
+        if count := gap.counts[way]:
+            case, widest = gap.widest(way)
+            where = f"{name(case)} ({units.ratio(widest.ratio)})"
+            said.append(f"In {count:,}, {second} is {way}, most of all in {where}.")
+    return Note(" ".join(said))
 
 
 def sections(comparison: Comparison) -> list[Section]:

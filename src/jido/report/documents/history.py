@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from jido.analysis.comparison.history import Visit, histories
-from jido.analysis.comparison.normal import LEAST_RUNS, Departure, departures
+from jido.analysis.comparison.history import LEAST_RUNS, Departure, Visit, departures, histories
 from jido.analysis.comparison.ranking import operation_name
 from jido.analysis.filters import EVERYTHING, Filter
 from jido.report import charts, scorecard, units, view
@@ -14,7 +13,6 @@ from jido.report.chart import Axis, DateAxis, Plot, Point, Series
 from jido.report.document import Block, Cell, Document, Note, Section, Table, as_cell, at_most
 from jido.report.documents import cases, comparison, parts
 from jido.report.documents.machines import Link
-from jido.report.gaps import over_or_under
 from jido.schema.comparison import Comparison
 from jido.schema.result import Case, Result
 from jido.wording import some
@@ -65,7 +63,7 @@ def _part(departure: Departure) -> str:
 
 
 def _size(departure: Departure) -> str:
-    return over_or_under(departure.speed, "its normal")
+    return units.over_or_under(departure.speed, "its normal")
 
 
 def _changed(found: Sequence[Departure]) -> list[Departure]:
@@ -120,7 +118,7 @@ def _against_normal(found: Sequence[Departure]) -> Cell:
     worst = next(iter(_changed(found)), found[0])
     note = units.joined(worst.verdict, worst.scope != "run" and _part(worst))
     tone = parts.TONES[worst.verdict] if _changed(found) else ""
-    return Cell(over_or_under(worst.speed, "normal"), tone, note)
+    return Cell(units.over_or_under(worst.speed, "normal"), tone, note)
 
 
 def _verdicts(change: Comparison | None, only_lost: bool) -> Cell:
@@ -171,7 +169,7 @@ def _latest(visit: Visit, found: Sequence[Departure]) -> list[Block]:
     judged = {case.case_id for each in found for case in each.cases}
     for case in sorted(visit.change.cases, key=lambda case: -case.ratio):
         if case.verdict in ("faster", "slower") and case.case_id not in judged:
-            size = over_or_under(1 / case.ratio, "that run's")
+            size = units.over_or_under(1 / case.ratio, "that run's")
             text = units.words(f"{view.full_name(case)}: its speed is {size}.", case.note)
             notes.append(Note(text, parts.TONES[case.verdict], case.verdict))
     lead = Note(f"The newest, against that of {units.moment(visit.earlier.created_at)}:")

@@ -16,7 +16,7 @@ from jido.analysis.comparison.machines import (
 from jido.analysis.comparison.ranking import Place
 from jido.analysis.filters import EVERYTHING, Filter
 from jido.analysis.grouping import grouped
-from jido.report import gaps, scorecard, units, view
+from jido.report import scorecard, units, view
 from jido.report.document import Block, Cell, Document, Note, Section, Table, at_most
 from jido.report.documents import comparison, parts
 from jido.schema.comparison import Named
@@ -79,9 +79,9 @@ def _answer(names: Sequence[str], first: int, behind: Mapping[int, TimeGap | Non
         return [Note(text, "warn", "no answer")]
     if len(behind) == 1:
         ((other, gap),) = known.items()
-        found = gaps.answer(gap, names[first], names[other])
+        found = comparison.answer(gap, names[first], names[other])
         return (
-            [found, gaps.grounds(gap, names[other], "task", _task_name)]
+            [found, comparison.grounds(gap, names[other], "task", _task_name)]
             if gap.parts[1:]
             else [found]
         )

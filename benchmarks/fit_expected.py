@@ -16,7 +16,7 @@ from statistics import median
 
 import numpy as np
 
-from jido.analysis import expected_times, pcie
+from jido.analysis import expected_times, gpu_limits
 from jido.analysis.grouping import grouped
 from jido.analysis.health.normal import judge
 from jido.hardware.inspect import inspect_text
@@ -86,9 +86,9 @@ def fit_copies(folder):
     host, peer = [], []
     for row in read(folder, "nvbandwidth"):
         device, gbs = gpu(machines[row["machine"]]["gpu"]), float(row["least_gbs"])
-        family, card = machine_family(row["machine"]), pcie.built_for(device)
+        family, card = machine_family(row["machine"]), gpu_limits.built_for(device)
         if row["test"] in HOST_TESTS:
-            link = pcie.slowest_carrying(gbs)[0].gbs
+            link = gpu_limits.slowest_carrying(gbs)[0].gbs
             host.append(
                 {"family": family, "link": link, "of_link": gbs / link, "of_card": gbs / card.gbs}
             )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jido
-from jido.analysis.scoring.evidence import gather
+from jido.analysis.scoring.score import gather
 from jido.schema.result import Case
 
 SIZES = (1024, 2048, 4096, 8192)

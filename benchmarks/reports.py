@@ -14,8 +14,8 @@ from itertools import product
 from pathlib import Path
 
 import jido
+from jido.analysis import stats
 from jido.analysis.rates import tflops_of
-from jido.analysis.statistics import stats
 from jido.schema import store
 from jido.schema.result import Case, Result, Round
 from jido.schema.settings import Selection, Settings

@@ -26,7 +26,7 @@ from scipy.stats import ttest_ind
 from speed import FIVE, watched
 
 import jido
-from jido.analysis.statistics.stats import summarize
+from jido.analysis.stats import summarize
 
 KERNELS = Path(__file__).with_name("paired_kernels.py")
 MATMUL = {"shape": "512x512x512", "dtype": "fp32", "backend": "none", "save": False}

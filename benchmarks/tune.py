@@ -29,7 +29,7 @@ from jido.harness.placement import CPU
 from jido.harness.session import Session
 from jido.models.engine import ModelEngine
 from jido.models.job import make_job
-from jido.models.run import scheduler_for
+from jido.models.measurer import scheduler_for
 from jido.models.tuning.prober import EngineProber
 from jido.models.tuning.space import Setup
 

@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from jido.errors import JidoError as JidoError
     from jido.errors import UsageError as UsageError
     from jido.hardware.scan import scan as scan
-    from jido.kernels.api import run as run
-    from jido.kernels.compare import compare as compare
+    from jido.kernels.in_process import compare as compare
     from jido.kernels.in_process import measure as measure
-    from jido.models.api import model as model
-    from jido.models.api import tune as tune
-    from jido.profiling.api import profile as profile
+    from jido.kernels.job import run as run
+    from jido.models.job import model as model
+    from jido.models.job import tune as tune
+    from jido.profiling.job import profile as profile
     from jido.schema.store import load as load
 
 _HOMES = {
@@ -27,12 +27,12 @@ _HOMES = {
     "JidoError": "jido.errors",
     "UsageError": "jido.errors",
     "load": "jido.schema.store",
-    "compare": "jido.kernels.compare",
+    "compare": "jido.kernels.in_process",
     "measure": "jido.kernels.in_process",
-    "model": "jido.models.api",
-    "tune": "jido.models.api",
-    "profile": "jido.profiling.api",
-    "run": "jido.kernels.api",
+    "model": "jido.models.job",
+    "tune": "jido.models.job",
+    "profile": "jido.profiling.job",
+    "run": "jido.kernels.job",
     "scan": "jido.hardware.scan",
 }
 

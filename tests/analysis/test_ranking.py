@@ -9,9 +9,9 @@ from datetime import timedelta
 import pytest
 
 import jido
+from jido.analysis import stats
 from jido.analysis.comparison.history import histories
 from jido.analysis.comparison.machines import on_one_hardware, rank_machines
-from jido.analysis.statistics import stats
 from jido.recommend import evidence
 from jido.report import markdown, spreadsheet, terminal
 from jido.report.documents import machines, run

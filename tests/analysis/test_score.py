@@ -8,9 +8,8 @@ from jido.analysis import search
 from jido.analysis.health.node_checks import Node, ecc, inventory, is_model, links
 from jido.analysis.opening import open_result
 from jido.analysis.rates import bus_factor
-from jido.analysis.scoring.evidence import NO_HARDWARE
 from jido.analysis.scoring.profiles import named_profile, profile_from
-from jido.analysis.scoring.score import grade_of, score
+from jido.analysis.scoring.score import NO_HARDWARE, grade_of, score
 from jido.errors import JidoError, UsageError
 from jido.hardware.findings import device_findings
 from jido.qualify.bench import blank_case

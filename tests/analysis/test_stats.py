@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats as scipy_stats
 
-from jido.analysis.statistics import stats
-from jido.analysis.statistics.estimate import Estimate, t95
-from jido.analysis.statistics.notices import timing_notices
+from jido.analysis import stats
+from jido.analysis.stats import Estimate, t95, timing_notices
 from jido.schema.result import Round
 from tests.support.made_up import rounds, timing
 

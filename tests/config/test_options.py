@@ -10,7 +10,7 @@ from jido.cli.main import group
 from jido.config.options import RunOptions, make_settings
 from jido.errors import UsageError
 from jido.fleet import request
-from jido.kernels.run import make_job
+from jido.kernels.job import make_job
 from jido.models.options import ModelOptions, ProfileOptions, TuneOptions, read_settings
 from jido.schema.fleet import ROSTER_FILE
 from jido.schema.settings import Settings

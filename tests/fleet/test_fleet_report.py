@@ -10,13 +10,11 @@ from jido.cli.fleet_view import table
 from jido.errors import UsageError
 from jido.fleet.assess import assess
 from jido.fleet.between import pairings
-from jido.fleet.folder import load_roster
-from jido.fleet.hosts import read_hosts
+from jido.fleet.hosts import load_roster, read_hosts
 from jido.fleet.outliers import judge_between
 from jido.qualify.bench import blank_case
 from jido.report import terminal
-from jido.report.documents.fleet import document
-from jido.report.fleet_picture import heat_map
+from jido.report.documents.fleet import document, heat_map
 from jido.schema.fleet import BETWEEN_FILE, Group, Member
 from jido.schema.result import Metric
 from tests.support.rigs import DATA

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jido
-from jido.hardware.identity import fingerprint
+from jido.hardware.scan import fingerprint
 from jido.hardware.scrub import Scrubber
 from jido.schema.device import Device
 from jido.schema.machine import Cpu, Machine

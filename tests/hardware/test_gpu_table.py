@@ -8,7 +8,7 @@ from jido import tables
 from jido.analysis import expected, gpu_limits, rates
 from jido.analysis.health.normal import judge
 from jido.analysis.runbook import BENCHMARKS, BY_NAME, CROSS_CHECKS, benchmark_named
-from jido.analysis.scoring.evidence import SCORED
+from jido.analysis.scoring.score import SCORED
 from jido.dtypes import DTYPES
 from jido.hardware.peaks import add_peaks
 from jido.schema.device import Device

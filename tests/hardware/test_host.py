@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from jido.hardware import cgroup
+from jido.hardware import resources
 from jido.hardware.host import FolderHost
 from jido.hardware.scan import scan_host
 from tests.support.machines import codes, install_tool, mirror
@@ -71,7 +71,7 @@ def test_a_containers_memory_limit_leaves_out_the_file_cache(folder):
     }
     machine = scan_host(host(folder, files)).machine
     assert (machine.memory_bytes, machine.memory_limit_bytes) == (754 * GIB, 90 * GIB)
-    assert cgroup.memory_left_bytes(FolderHost(folder)) == 80 * GIB
+    assert resources.memory_left_bytes(FolderHost(folder)) == 80 * GIB
 
 
 def test_topology_from_sysfs(folder):

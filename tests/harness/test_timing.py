@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from jido.harness.disturbance import Evidence, Reading, disturbance
-from jido.harness.rounds import Pace, run_rounds
 from jido.harness.sampler import Sampler
+from jido.harness.scheduler import Pace, run_rounds
 from jido.kernels.budget import Budget
 from jido.schema.settings import Settings
 from jido.timing import blocks

@@ -16,8 +16,8 @@ from jido.harness.cases import Observed, build_case
 from jido.harness.disturbance import Watch
 from jido.harness.session import execute
 from jido.kernels import ceilings
-from jido.schema.ceilings import CpuCeilings
 from jido.schema.device import Device
+from jido.schema.machine import CpuCeilings
 from tests.support.made_up import CEILINGS, MIB, case, result
 from tests.support.rigs import needs
 

@@ -1,7 +1,7 @@
 import pytest
 
 import jido
-from jido.kernels.run import make_job
+from jido.kernels.job import make_job
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import jido
-from jido.config.module_files import defines_module, paired
+from jido.config.user_files import defines_module, paired
 from jido.schema.settings import OpFile
 from tests.support.rigs import ROOT
 

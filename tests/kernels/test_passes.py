@@ -7,7 +7,7 @@ from jido.config.options import make_settings
 from jido.config.problems import make_tasks
 from jido.harness.session import execute
 from jido.kernels import budget, case_run, ceilings
-from jido.kernels.run import _breadth_first, make_job
+from jido.kernels.job import _breadth_first, make_job
 from tests.support.faulty_kernels import kernel
 
 pytestmark = pytest.mark.slow

@@ -74,7 +74,7 @@ def test_what_cannot_be_sent_is_refused():
 
 
 def test_compare_can_check_that_two_functions_agree(monkeypatch):
-    monkeypatch.setattr("jido.kernels.compare._BUDGET_S", 0.05)
+    monkeypatch.setattr("jido.kernels.in_process._BUDGET_S", 0.05)
     x, out = np.linspace(0, 1, 50, dtype=np.float32), np.empty(50, np.float32)
     assert jido.compare(lambda: (x * 3, "a"), lambda: (x + x + x, "a"), check=True).cases
     assert jido.compare(lambda: x, lambda: x * 1.01, check=0.02).cases

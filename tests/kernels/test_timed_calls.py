@@ -5,7 +5,7 @@ import pytest
 import jido
 from jido.analysis.comparison.ranking import rank_run
 from jido.kernels import case_run
-from jido.timing.reuse import repeat_share
+from jido.timing.blocks import repeat_share
 from tests.support.faulty_kernels import kernel, run
 from tests.support.rigs import DATA
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jido
-from jido.client.scrub import scrub_result
+from jido.client.payload import scrub_result
 from jido.schema.store import to_json
 from tests.support.model_files import USE
 from tests.support.tiny_models import NET, SENTENCES, write_classifier

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jido.config import onnx_names, values
+from jido.config import hub, values
 from jido.errors import UsageError
 from jido.models.inputs import dimension_sets, read_inputs
 from jido.schema.model import ModelSettings
@@ -126,10 +126,10 @@ def test_a_classifier_gets_the_share_of_classes_that_agree():
 
 def test_a_repositorys_onnx_files_are_told_apart():
     names = [f"onnx/model{end}.onnx" for end in ("_quantized", "", "_int8", "_uint8", "_q4f16")]
-    assert onnx_names.choose(names) == "onnx/model.onnx"
-    assert onnx_names.choose(names, "INT8") == "onnx/model_int8.onnx"
-    assert {onnx_names.original_of(name) for name in names} == {"onnx/model.onnx"}
-    assert onnx_names.choose(["encoder_model.onnx", "decoder_model.onnx"]) is None
+    assert hub.choose(names) == "onnx/model.onnx"
+    assert hub.choose(names, "INT8") == "onnx/model_int8.onnx"
+    assert {hub.original_of(name) for name in names} == {"onnx/model.onnx"}
+    assert hub.choose(["encoder_model.onnx", "decoder_model.onnx"]) is None
 
 
 @pytest.mark.parametrize("typed", ["50ms", "50 MS", "0.05s", "0.05", 0.05, "50000us"])

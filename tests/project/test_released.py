@@ -11,7 +11,7 @@ import pytest
 import jido
 from jido.analysis.opening import open_paths
 from jido.cli.main import group
-from jido.fleet.folder import load_roster
+from jido.fleet.hosts import load_roster
 from jido.report.document import Note, Section
 from jido.report.html import (
     CONTENT_SECURITY_POLICY,

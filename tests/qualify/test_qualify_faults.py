@@ -8,10 +8,10 @@ import pytest
 
 import jido
 from jido.analysis import expected
-from jido.analysis.health.set_up import problem_in
+from jido.analysis.health.verdict import problem_in
 from jido.errors import JidoError
 from jido.hardware import telemetry
-from jido.hardware.amd_telemetry import AmdMonitor, sample_of
+from jido.hardware.amd import AmdMonitor, sample_of
 from jido.hardware.formats import amd
 from jido.harness.process import Failure
 from jido.qualify.recorder import summarize

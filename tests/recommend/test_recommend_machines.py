@@ -5,8 +5,7 @@ import json
 import pytest
 
 import jido
-from jido.recommend.room import find_room
-from jido.recommend.target import choose_target
+from jido.recommend.target import choose_target, find_room
 from jido.schema.machine import Software
 from tests.support.advised import (
     DEEPSEEK_V3,

@@ -6,7 +6,7 @@ import pytest
 
 import jido
 from jido.analysis.filters import EVERYTHING, Filter
-from jido.analysis.statistics.stats import summarize
+from jido.analysis.stats import summarize
 from jido.report import html, markdown, terminal
 from jido.report.documents import comparison, machines, run
 from jido.schema.result import Result

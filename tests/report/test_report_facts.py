@@ -9,7 +9,7 @@ from jido.kernels.budget import BUDGET_SPENT
 from jido.ops import OPERATIONS
 from jido.report import charts, html, markdown
 from jido.report.document import Document, Note, Section
-from jido.report.documents import gpu_facts, parts, run
+from jido.report.documents import parts, qualification, run
 from jido.report.documents.cases import shape_key, shape_key_of_built_in
 from jido.schema.qualification import Conditions, Finding, Scores
 from jido.schema.record import Notice
@@ -27,7 +27,7 @@ def node():
 
 
 def answer(node, question):
-    return dict(gpu_facts.facts(node))[question]
+    return dict(qualification.facts(node))[question]
 
 
 def during_the_soak(node, device, reasons):

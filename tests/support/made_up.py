@@ -3,9 +3,8 @@
 import random
 from datetime import datetime, timezone
 
-from jido.analysis.statistics.stats import summarize
-from jido.schema.ceilings import CpuCeilings, ReadRate
-from jido.schema.machine import Cpu, Environment, Machine
+from jido.analysis.stats import summarize
+from jido.schema.machine import Cpu, CpuCeilings, Environment, Machine, ReadRate
 from jido.schema.record import Notice
 from jido.schema.result import Case, Result, Round
 from jido.schema.settings import Settings

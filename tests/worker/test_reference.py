@@ -14,7 +14,7 @@ from jido.config.values import parse_shape
 from jido.ops import OPERATIONS, Problem, gaps
 from jido.ops.check import depends_on_inputs, judge
 from jido.ops.draw import trial_of
-from jido.ops.modules import module_operation
+from jido.ops.lookup import module_operation
 from jido.worker import buffers, modules
 from jido.worker.torch_reference import DeviceOperation, TorchReference
 

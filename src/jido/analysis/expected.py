@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jido import tables
-from jido.analysis import pcie
+from jido.analysis import gpu_limits
 from jido.dtypes import DTYPES
 from jido.schema.device import Device
 from jido.schema.qualification import Outcome
@@ -91,8 +91,8 @@ def host_range(device: Device) -> Range | None:
     """By the slower of the reported link and the card's own, else by the slowest one rented."""
     if not copies_by_pcie(device):
         return None
-    fit, reported = tables.load("expected")["copies"], pcie.reported(device)
-    links = filter(None, (reported, pcie.built_for(device)))
+    fit, reported = tables.load("expected")["copies"], gpu_limits.reported(device)
+    links = filter(None, (reported, gpu_limits.built_for(device)))
     link = min(links, key=lambda each: each.gbs, default=None)
     if link is None:
         least = fit["least_of_link"] * fit["slowest_link_gbs"]
@@ -109,7 +109,7 @@ def unswitched_peer_range(device: Device) -> Range | None:
     """For GPUs without NVSwitch. A slower pair may only be further apart, so it is no fault."""
     if value := _healthy(device, "one_link"):
         return Range(_FAIL_SHARE * value, f"{value:g} GB/s over one NVLink")
-    link = pcie.built_for(device)
+    link = gpu_limits.built_for(device)
     has_nvlink = model_facts(device).get("nvlinks") or "SXM" in (device.name or "")
     if has_nvlink or not (link and device.is_whole and copies_by_pcie(device)):
         return None

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from jido.analysis.rates import operation_of
-from jido.analysis.scoring.evidence import gather
+from jido.analysis.scoring.score import gather
 from jido.schema.result import Case, Result
 
 MOST_FIGURES = 64

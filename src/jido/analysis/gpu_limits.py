@@ -1,13 +1,16 @@
-"""The rates that an accelerator cannot exceed.
+"""The rates that an accelerator, and its PCIe link, cannot exceed.
 
 A GPU in the table is held to its row, whatever peak a file claims, and a slice to its whole GPU's.
 """
 
+from dataclasses import dataclass
+
 from jido import tables
-from jido.analysis import pcie
 from jido.dtypes import DTYPES
 from jido.schema.device import Device
 from jido.schema.result import Case
+
+_NEWEST_GENERATION = 6
 
 _DATA_CENTRE_BOOST = 1.15
 _ROUNDING = 1.02
@@ -15,6 +18,45 @@ _ROUNDING = 1.02
 _OVERCLOCK = 1.25
 _BEYOND_ANY_DEVICE_TFLOPS = 50_000.0
 _BEYOND_ANY_DEVICE_GBS = 100_000.0
+
+
+@dataclass(frozen=True)
+class PcieLink:
+    generation: int
+    lanes: int = 16
+
+    @property
+    def gbs(self) -> float:
+        """A lane carries about 1 GB/s in the third generation, and each one doubles it."""
+        return self.lanes * 2.0 ** (min(self.generation, 9) - 3)
+
+    def __str__(self) -> str:
+        return f"PCIe {self.generation}.0 x{self.lanes}"
+
+
+def built_for(device: Device) -> PcieLink | None:
+    """The card's own link. A vGPU has all of its card's."""
+    row = tables.gpu(tables.split_vgpu(device.name)[0])
+    major = row.get("architecture", "").partition(".")[0]
+    generation = row.get("pcie_generation") or tables.load("gpus")["links"]["pcie"].get(major)
+    return PcieLink(generation, row.get("pcie_lanes", 16)) if generation else None
+
+
+def reported(device: Device) -> PcieLink | None:
+    if not (device.pcie_max_generation and device.pcie_max_width):
+        return None
+    return PcieLink(device.pcie_max_generation, device.pcie_max_width)
+
+
+def slowest_carrying(gbs: float) -> list[PcieLink]:
+    """The links, all equally fast, that a copy at this rate would fill best."""
+    links = [
+        PcieLink(generation, lanes)
+        for generation in range(3, _NEWEST_GENERATION + 1)
+        for lanes in (16, 8, 4, 2, 1)
+    ]
+    least = min((link.gbs for link in links if link.gbs >= gbs), default=None)
+    return [link for link in links if link.gbs == least]
 
 
 def ceiling_tflops(device: Device, dtype: str) -> float:
@@ -53,8 +95,8 @@ def known_by_name(name: str) -> Device:
 def link_gbs(device: Device, link: str) -> float | None:
     """One way, over all its links of the kind `pcie` or `nvlink`."""
     if link == "pcie":
-        card = pcie.built_for(device)
-        return pcie.PcieLink(card.generation).gbs if card else None
+        card = built_for(device)
+        return PcieLink(card.generation).gbs if card else None
     generation = (device.compute_capability or "").partition(".")[0]
     each = tables.load("gpus")["links"]["nvlink_gbs"].get(generation, 0)
     return float(each * tables.gpu(device.name).get("nvlinks", 0)) or None

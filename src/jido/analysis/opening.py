@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jido.analysis.scoring import from_ornn
+from jido.analysis.scoring import ornn_reports
 from jido.analysis.scoring.profiles import choose_profile
 from jido.analysis.scoring.score import score
 from jido.errors import JidoError, UsageError, failing_to
@@ -31,7 +31,7 @@ def result_in(document: Any, file: Path, samples: bool = True) -> Result:
     """For a caller that needs the file's JSON too."""
     if ornn.is_report(document):
         with store.naming_damage(file):
-            return from_ornn.to_result(ornn.OrnnReport.model_validate(document))
+            return ornn_reports.to_result(ornn.OrnnReport.model_validate(document))
     if not samples:
         with suppress(TypeError, KeyError, AttributeError):  # Validation names the damage.
             for case in document["results"]:

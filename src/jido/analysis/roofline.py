@@ -7,7 +7,7 @@ from jido.analysis.rates import headline, problem_of
 from jido.analysis.shares import memory_gbs
 from jido.dtypes import DTYPES
 from jido.errors import UsageError
-from jido.schema.ceilings import CpuCeilings
+from jido.schema.machine import CpuCeilings
 from jido.schema.result import Case, Result
 
 

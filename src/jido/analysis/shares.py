@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from jido.analysis import gpu_limits
 from jido.analysis.rates import work_of
 from jido.dtypes import DTYPES, WHOLE_TYPES
-from jido.schema.ceilings import CpuCeilings
 from jido.schema.device import Device
+from jido.schema.machine import CpuCeilings
 from jido.schema.result import Bound, Case
 
 _NOISE = 1.1

@@ -130,3 +130,18 @@ def split_backward(problem: Problem, arrays: Sequence[T]) -> tuple[list[T], list
 def exported_file(problem: Problem) -> str | None:
     """The ONNX file of an operation that a PyTorch module defines."""
     return problem.op.module["onnx"] if problem.op.module else None
+
+
+def with_first_call(bind: Bind) -> Bind:
+    """Make that call when the operands are first bound, and not when they are replaced."""
+    called = False
+
+    def bind_and_call(arrays: Sequence[Any]) -> Launch:
+        nonlocal called
+        launch = bind(arrays)
+        if not called:
+            launch()
+            called = True
+        return launch
+
+    return bind_and_call

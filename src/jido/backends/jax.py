@@ -20,9 +20,9 @@ from jido.backends.adapter import (
     Target,
     calling,
     split_backward,
+    with_first_call,
 )
 from jido.backends.cuda_driver import DeviceArray
-from jido.backends.first_call import with_first_call
 from jido.dtypes import DTYPES, SPELLINGS, WHOLE_TYPES, Array
 from jido.ops import Problem, formulated
 from jido.ops.programs import Layout, arranged, as_function, flattened

@@ -26,10 +26,10 @@ from jido.backends.adapter import (
     Target,
     Unsupported,
     exported_file,
+    with_first_call,
 )
 from jido.backends.cuda_driver import Buffer
 from jido.backends.engine import Batches, EngineOrder, ModelVariant, in_turns
-from jido.backends.first_call import with_first_call
 from jido.backends.onnx_graphs import DTYPE_OF, ELEMENT_TYPES, Port, make_model, ports
 from jido.dtypes import DTYPES, Array, pack, unpack, width_bytes
 from jido.ops import Problem

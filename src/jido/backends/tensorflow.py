@@ -20,8 +20,8 @@ from jido.backends.adapter import (
     Unsupported,
     calling,
     split_backward,
+    with_first_call,
 )
-from jido.backends.first_call import with_first_call
 from jido.dtypes import DTYPES, WHOLE_TYPES, Array
 from jido.ops import Problem, formulated
 from jido.ops.programs import flattened

@@ -6,8 +6,7 @@ from dataclasses import replace
 import triton
 
 from jido.backends import pytorch
-from jido.backends.adapter import Declined, Program, Target
-from jido.backends.first_call import with_first_call
+from jido.backends.adapter import Declined, Program, Target, with_first_call
 from jido.backends.triton_kernels.programs import program
 from jido.dtypes import Array
 from jido.ops import Problem

@@ -2,8 +2,7 @@ from typing import Any
 
 import click
 
-from jido.cli.gate import gate_exit_code
-from jido.cli.options import declared_command, examples, switch
+from jido.cli.options import declared_command, examples, gate_exit_code, switch
 from jido.cli.report import one_format, print_document
 from jido.errors import JidoError
 

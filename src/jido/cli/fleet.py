@@ -5,9 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jido.cli.gate import CASE_FAILED, gate_exit_code
 from jido.cli.measuring import RESULT_OPTIONS
-from jido.cli.options import LazyCommand, examples, many, switch, together
+from jido.cli.options import (
+    CASE_FAILED,
+    LazyCommand,
+    examples,
+    gate_exit_code,
+    many,
+    switch,
+    together,
+)
 from jido.cli.qualify import qualify
 from jido.cli.report import one_format, print_document
 from jido.cli.run import run
@@ -125,8 +132,7 @@ def _dispatch(command: click.Command, given: dict[str, Any]) -> int:
     from jido.fleet import request
     from jido.fleet.assess import assess
     from jido.fleet.dispatch import Dispatch
-    from jido.fleet.folder import new_folder
-    from jido.fleet.hosts import file_name
+    from jido.fleet.hosts import file_name, new_folder
     from jido.report.documents.fleet import document
     from jido.schema.fleet import BETWEEN_FILE
 

@@ -1,7 +1,6 @@
 import click
 
-from jido.cli.gate import CASE_FAILED
-from jido.cli.options import examples
+from jido.cli.options import CASE_FAILED, examples
 
 
 @click.command(epilog=examples("jido info --check"))
@@ -21,7 +20,7 @@ def info(as_json: bool, check: bool, record: str | None, replay: str | None) -> 
     found = scan(record=record, replay=replay)
     passed = True
     if check:
-        from jido.kernels.backend_check import check_backends
+        from jido.kernels.availability import check_backends
 
         passed = check_backends(found)
     if as_json:

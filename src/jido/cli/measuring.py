@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jido.cli.gate import CASE_FAILED
-from jido.cli.options import Command, switch, together
+from jido.cli.options import CASE_FAILED, Command, switch, together
 from jido.cli.report import print_document
 from jido.cli.upload import chosen_server, send_all, upload_options
 
@@ -31,7 +30,7 @@ class ResultOptions:
 
     def check(self, result: "Result") -> None:
         """For a dry run, which should fail where the real one would."""
-        from jido.harness.files import check_destination
+        from jido.harness.session import check_destination
 
         check_destination(result, self.output)
 

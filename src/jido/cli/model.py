@@ -5,9 +5,8 @@ from typing import Any
 
 import click
 
-from jido.cli.gate import GATE_FAILED
 from jido.cli.measuring import ResultOptions, result_options
-from jido.cli.options import declared_command, examples, switch
+from jido.cli.options import GATE_FAILED, declared_command, examples, switch
 
 
 @declared_command(

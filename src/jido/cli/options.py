@@ -1,7 +1,7 @@
 """Options that several commands take, and the flags of those that a model declares."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,10 @@ Completion = Callable[[list[click.Parameter]], list[click.Parameter]]
 
 many = partial(click.option, multiple=True)
 switch = partial(click.option, is_flag=True)
+
+CASE_FAILED = 2
+GATE_FAILED = 3
+_MAX_SHOWN = 10
 
 
 class LazyCommand(click.Command):
@@ -78,3 +82,13 @@ def examples(*commands: str) -> str:
     """The end of a command's help. The mark keeps click from wrapping the lines."""
     title = "Examples:" if len(commands) > 1 else "Example:"
     return "\n".join(["\b", title, *(f"  {each}" for each in commands)])
+
+
+def gate_exit_code(faults: Sequence[str]) -> int:
+    from jido.cli.output import tell
+
+    for fault in faults[:_MAX_SHOWN]:
+        tell(f"Gate failed: {fault}", "red")
+    if len(faults) > _MAX_SHOWN:
+        tell(f"Gate failed: and {len(faults) - _MAX_SHOWN} more", "red")
+    return GATE_FAILED if faults else 0

@@ -3,9 +3,8 @@ from typing import Any
 
 import click
 
-from jido.cli.gate import gate_exit_code
 from jido.cli.measuring import ResultOptions, result_options
-from jido.cli.options import examples, many, scoring_options, switch
+from jido.cli.options import examples, gate_exit_code, many, scoring_options, switch
 
 
 @click.command(epilog=examples("jido qualify --expect 8xH100 --require premium"))

@@ -1,8 +1,7 @@
 from typing import Any
 
-from jido.cli.gate import gate_exit_code
 from jido.cli.measuring import ResultOptions, result_options
-from jido.cli.options import declared_command, examples, switch
+from jido.cli.options import declared_command, examples, gate_exit_code, switch
 
 
 @declared_command(
@@ -20,7 +19,7 @@ def run(results: ResultOptions, dry_run: bool, **options: Any) -> int:
     The result is saved. Options that take a list accept commas, can be repeated, and ignore case.
     """
     from jido.cli.output import show
-    from jido.kernels.run import make_job
+    from jido.kernels.job import make_job
     from jido.report import plan as plan_report
 
     job = make_job(options, results.resume)

@@ -10,7 +10,7 @@ import re
 import signal
 from dataclasses import dataclass
 
-from jido.analysis.scoring.evidence import NO_HARDWARE
+from jido.analysis.scoring.score import NO_HARDWARE
 from jido.backends import BUILT_IN
 from jido.dtypes import DTYPES
 from jido.ops import OPERATIONS

@@ -3,18 +3,43 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from jido.config import onnx_names
 from jido.errors import JidoError, UsageError
+
+_VARIANT = re.compile(
+    r"[_.-](quant(ized|ised)?|q?u?int[48]|q[48](f16)?|bnb4|[bf]p?f?16|O[1-4])([_.-]\w+)?(?=\.onnx$)",
+    re.IGNORECASE,
+)
 
 _NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(:[\w.-]{1,40})?", re.ASCII)
 _FILE_ENDINGS = (".gguf", ".onnx", ".json", ".safetensors", ".bin", ".pt", ".pth", ".py", ".xml")
 _SMALL_FILES = ("*.json", "vocab.txt", "merges.txt", "*.model", "*.spm")
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
+
+
+def original_of(name: str) -> str:
+    """The name that a variant's full-precision file would have."""
+    return _VARIANT.sub("", name)
+
+
+def choose(names: Sequence[str], variant: str = "") -> str | None:
+    """The one file that is meant, if there is one. Without `variant`, that is the plain model."""
+    stems = {name: PurePosixPath(name).stem.lower() for name in sorted(names, key=len)}
+    wanted = variant.lower().removesuffix(".onnx")
+    for whole in (wanted, f"model_{wanted}") if wanted else ("model",):
+        if exact := [name for name, stem in stems.items() if stem == whole]:
+            return exact[0]
+    if wanted:
+        near = [
+            name for name, stem in stems.items() if re.search(rf"[_.-]{re.escape(wanted)}$", stem)
+        ]
+    else:
+        near = [name for name in names if original_of(name) == name] or list(names)
+    return near[0] if len(near) == 1 else None
 
 
 def is_name(text: str) -> bool:
@@ -59,7 +84,7 @@ def fetch_model(repository: str, variant: str, with_code: bool) -> Path:
             return folder
         names = sorted(hub.list_repo_files(repository))
         graphs = [name for name in names if name.lower().endswith(".onnx")]
-        if chosen := onnx_names.choose(graphs, variant):
+        if chosen := choose(graphs, variant):
             return _onnx(hub, repository, chosen)
         if graphs and not any(name.lower().endswith(".gguf") for name in names):
             have = ", ".join(Path(name).stem for name in graphs[:30])
@@ -83,7 +108,7 @@ def _weights(hub: Any, repository: str, with_code: bool) -> Path | None:
 
 def _onnx(hub: Any, repository: str, name: str) -> Path:
     """With its weights, its full-precision original, and what prepares its inputs."""
-    files = (f"{glob.escape(each)}*" for each in (name, onnx_names.original_of(name)))
+    files = (f"{glob.escape(each)}*" for each in (name, original_of(name)))
     return Path(hub.snapshot_download(repository, allow_patterns=[*files, *_SMALL_FILES])) / name
 
 

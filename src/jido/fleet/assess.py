@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jido.analysis.grouping import grouped, mutually_alike
-from jido.analysis.health.causes import CAUSES, likely_cause
 from jido.analysis.health.node_checks import Node
+from jido.analysis.health.performance_checks import CAUSES, likely_cause
 from jido.analysis.opening import open_result, results_under
 from jido.errors import JidoError
 from jido.fleet import outliers
 from jido.fleet.digest import Digest, MetricKey, digest, node_name
-from jido.fleet.folder import load_roster
+from jido.fleet.hosts import load_roster
 from jido.fleet.outliers import SlowDevice
 from jido.report.units import three_digits
 from jido.schema import ornn, store

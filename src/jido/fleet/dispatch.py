@@ -15,7 +15,7 @@ from jido.errors import JidoError, UsageError, failing_to
 from jido.fleet import between, hosts
 from jido.fleet.connection import Cancelled, Connection, Lost, connect
 from jido.fleet.engines import Access, access_to
-from jido.fleet.folder import save_roster
+from jido.fleet.hosts import save_roster
 from jido.schema import store
 from jido.schema.fleet import BETWEEN_FILE, Member, Order, Roster
 from jido.schema.result import Result

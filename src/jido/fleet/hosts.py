@@ -1,10 +1,14 @@
-"""Node names, and the file that lists them."""
+"""A fleet's nodes: their names, the file that lists them, and the folder of their results."""
 
 import re
+from datetime import datetime, timezone
 from pathlib import Path
 
 from jido.config.values import read_text
-from jido.errors import UsageError
+from jido.errors import JidoError, UsageError
+from jido.harness.session import RESULTS_FOLDER
+from jido.schema import store
+from jido.schema.fleet import ROSTER_FILE, Roster
 
 MAX_NODES = 10_000
 
@@ -37,3 +41,30 @@ def read_hosts(path: Path) -> list[str]:
     if not 0 < len(hosts) <= MAX_NODES:
         raise UsageError(f"{path} lists {len(hosts):,} hosts. It must have 1 to {MAX_NODES:,}.")
     return list(hosts.values())
+
+
+def new_folder(output: str | None) -> Path:
+    default = Path(RESULTS_FOLDER, f"fleet-{datetime.now(timezone.utc):%Y%m%d-%H%M%S}")
+    folder = Path(output).expanduser() if output else default
+    if (folder / ROSTER_FILE).exists():
+        raise UsageError(f"{folder} holds a fleet already. Use --resume, or another --output.")
+    if next(folder.glob("*.json"), None):
+        raise UsageError(
+            f"{folder} holds other results, which would pass for nodes. Choose another --output."
+        )
+    return folder
+
+
+def load_roster(folder: Path) -> Roster | None:
+    file = folder / ROSTER_FILE
+    if not file.is_file():
+        return None
+    with store.naming_damage(file):
+        roster = Roster.model_validate(store.read_json(file))
+    if not all(map(is_name, [*roster.nodes, *roster.reach.names])):
+        raise JidoError(f"{file} is damaged: it lists something that is no node's name.")
+    return roster
+
+
+def save_roster(roster: Roster, folder: Path) -> None:
+    store.replace_file(folder / ROSTER_FILE, [roster.model_dump_json(indent=1), "\n"])

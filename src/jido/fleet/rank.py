@@ -20,7 +20,7 @@ from jido.hardware.pinning import LOOPBACK
 from jido.qualify import traffic
 from jido.qualify.bench import Bench
 from jido.qualify.job import make_job
-from jido.qualify.run import QualifyJob
+from jido.qualify.runner import QualifyJob
 from jido.qualify.steps import PROCEDURES
 from jido.qualify.workers import World
 from jido.schema.result import Case

@@ -13,7 +13,7 @@ from jido.config import values
 from jido.config.options import make_settings
 from jido.errors import JidoError, UsageError
 from jido.fleet import hosts, slurm
-from jido.fleet.folder import load_roster
+from jido.fleet.hosts import load_roster
 from jido.qualify.job import MAX_SOAK_S, read_options
 from jido.schema.fleet import Order, Reach, Roster
 

@@ -8,7 +8,7 @@ from collections import Counter
 import archspec.cpu
 import psutil
 
-from jido.hardware import cgroup
+from jido.hardware import resources
 from jido.hardware.formats import cpuinfo, macos, values
 from jido.hardware.host import Host
 from jido.schema.machine import Cache, CoreType, Cpu
@@ -35,7 +35,7 @@ def read_cpu(host: Host) -> Cpu:
     cpu.architecture = host.fact("architecture", platform.machine)
     cpu.microarchitecture = host.fact("microarchitecture", _microarchitecture)
     cpu.affinity_cores = host.fact("affinity_cores", lambda: len(psutil.Process().cpu_affinity()))
-    cpu.quota_cores = cgroup.cpu_quota_cores(host)
+    cpu.quota_cores = resources.cpu_quota_cores(host)
     # Rounded down: one thread too many for a quota is throttled throughout.
     quota = max(math.floor(cpu.quota_cores), 1) if cpu.quota_cores else None
     cpu.usable_cores = min(filter(None, [cpu.usable_cores, cpu.affinity_cores, quota]))

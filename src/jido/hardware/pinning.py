@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from jido.hardware import cgroup
+from jido.hardware import resources
 from jido.hardware.host import LiveHost
 from jido.schema.device import Device
 
@@ -77,7 +77,7 @@ def _kfd_addresses() -> list[str]:
     """A container cannot read the nodes of GPUs that it was not given, and ROCm skips them too."""
     addresses = []
     for node in sorted(KFD_NODES.glob("[0-9]*"), key=lambda path: int(path.name)):
-        facts = cgroup.counters(LiveHost(), str(node / "properties"))
+        facts = resources.counters(LiveHost(), str(node / "properties"))
         if facts.get("simd_count"):
             place, domain = facts.get("location_id", 0), facts.get("domain", 0)
             addresses.append(f"{domain:04x}:{place >> 8:02x}:{place >> 3 & 31:02x}.{place & 7}")

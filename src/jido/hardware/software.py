@@ -13,9 +13,16 @@ from typing import Any
 
 import jido
 from jido.backends import BACKENDS, Backend, plugins
-from jido.hardware.environments import Manifest, manifest_of, python_of
+from jido.hardware.environments import (
+    Manifest,
+    manifest_of,
+    measured_python,
+    origin_of,
+    python_of,
+    python_version,
+    version_of,
+)
 from jido.hardware.host import Host, LiveHost, find_program
-from jido.hardware.interpreter import measured_python, origin_of, python_version, version_of
 from jido.hardware.survey import NOT_INSTALLED
 from jido.schema.machine import Environment, Software
 

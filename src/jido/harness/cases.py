@@ -10,8 +10,7 @@ from jido.harness.process import Failure, Worker
 from jido.harness.sampler import Sampler
 from jido.ops import Problem
 from jido.ops.check import Judgement
-from jido.schema.ceilings import CpuCeilings
-from jido.schema.machine import Machine
+from jido.schema.machine import CpuCeilings, Machine
 from jido.schema.model import Quality
 from jido.schema.record import Notice
 from jido.schema.result import Case, Error, Timing

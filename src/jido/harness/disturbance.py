@@ -9,7 +9,7 @@ from time import perf_counter
 
 import psutil
 
-from jido.hardware import cgroup
+from jido.hardware import resources
 from jido.hardware.host import LiveHost
 from jido.schema.record import Notice
 
@@ -90,8 +90,8 @@ class Watch:
         allowed = getattr(psutil.Process(), "cpu_affinity", lambda: everything)()
         self._cores: Sequence[int] = [core for core in allowed if core in everything] or everything
         self._confined = len(self._cores) < len(everything)
-        limited = sys.platform == "linux" and cgroup.cpu_quota_cores(self._host) is not None
-        self._cgroups = cgroup.folders(self._host, "cpu") if limited else []
+        limited = sys.platform == "linux" and resources.cpu_quota_cores(self._host) is not None
+        self._cgroups = resources.folders(self._host, "cpu") if limited else []
         self._readings: list[Reading] = []
         self.read()
 
@@ -137,5 +137,5 @@ class Watch:
         return max(bisect_right(self._readings, at_s, key=lambda entry: entry.at_s) - 1, 0)
 
     def _throttled_s(self, folder: str) -> float:
-        stat = cgroup.counters(self._host, f"{folder}/cpu.stat")
+        stat = resources.counters(self._host, f"{folder}/cpu.stat")
         return stat.get("throttled_usec", 0) / 1e6 + stat.get("throttled_time", 0) / 1e9

@@ -11,11 +11,11 @@ from jido.analysis.cpu_limits import native_dtypes
 from jido.backends import NO_TELEMETRY, THREAD_VARIABLES
 from jido.backends.adapter import Target
 from jido.hardware.environments import cache_folder
-from jido.hardware.memory import free_bytes
+from jido.hardware.resources import free_bytes
 from jido.harness.placement import Placement
 from jido.harness.process import POLL_S, Failure, Worker
 from jido.schema.machine import Cpu
-from jido.timing.run_queue import waited_s
+from jido.timing.blocks import waited_s
 from jido.wire import Message
 
 START_LIMIT_S = 180.0

@@ -1,20 +1,32 @@
-"""One side of a comparison."""
+"""One side of a comparison, and the interpreter and the build that it runs on."""
 
+import logging
 import math
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 
-from jido.backends import BACKENDS, USUAL_PROVIDERS
+from jido.backends import BACKENDS, NO_TELEMETRY, PROVIDERS, USUAL_PROVIDERS, provider_name
 from jido.config.problems import Task
 from jido.dtypes import DTYPES, WHOLE_TYPES, width_bytes
+from jido.hardware.environments import measured_python, python_of
+from jido.hardware.host import run_tool
 from jido.harness.placement import CPU, Placement
 from jido.ops import Problem
+from jido.schema.machine import Environment, Software
 from jido.schema.result import label
 from jido.schema.settings import UserKernel
 
 _MPS_BACKENDS = ("pytorch", "jax")
 _MPS_ARRAY_BYTES = 4 << 30
+
+log = logging.getLogger("jido")
+# -c would import from the user's folder first.
+_ASK_PROVIDERS = """import sys; sys.path = list(filter(None, sys.path))
+import onnxruntime; print(*onnxruntime.get_available_providers())"""
+_ASK_LIMIT_S = 60.0
+_REMOTE_PROVIDERS = ("azure",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,3 +140,64 @@ class Implementation:
         fused = (self.is_users or BACKENDS[self.backend].fused) and not problem.op.module
         scratch = 0 if fused else problem.scratch_elements
         return problem.elements * width_bytes(problem.dtype) + 4 * scratch
+
+
+def interpreter_for(backend: str, environment: Environment) -> str:
+    return str(python_of(backend)) if environment.backends[backend].managed else measured_python()
+
+
+def by_provider(implementation: Implementation) -> list[Implementation]:
+    if implementation.backend != "onnxruntime":
+        return [implementation]
+    known = PROVIDERS[implementation.placement.kind]
+    # With none installed, the usual one's worker will say so.
+    found = [
+        name for name in known if name in _installed_providers(implementation.python)
+    ] or known[:1]
+    return [
+        replace(implementation, provider=name)
+        for name in found[: 1 if implementation.kernel else None]
+    ]
+
+
+def reaching(
+    implementations: list[Implementation], environment: Environment
+) -> list[Implementation]:
+    """Without those whose build is known not to reach their device. The result says why."""
+    kept = []
+    for each in implementations:
+        software = environment.backends[each.backend]
+        if each.is_named or each.env or not (reason := _wrong_build(each, software)):
+            kept.append(each)
+        elif each.place not in (software.devices or {}):
+            software.devices = {**(software.devices or {}), each.place: reason}
+            remedy = f"jido setup {each.backend} installs a build that can"
+            log.warning("%s cannot use %s: %s; %s.", each.backend, each.place, reason, remedy)
+    return kept
+
+
+def _wrong_build(implementation: Implementation, software: Software) -> str | None:
+    kind = implementation.placement.kind
+    if kind != "cpu" and software.build and not software.build.startswith(kind):
+        return f"it is built for {software.build}"
+    return missing_provider(implementation)
+
+
+def missing_provider(implementation: Implementation) -> str | None:
+    provider, placement = implementation.provider, implementation.placement
+    if (
+        provider
+        and placement.device
+        and provider not in _installed_providers(implementation.python)
+    ):
+        return f"this build has no provider for {placement.kind}"
+    return None
+
+
+@cache
+def _installed_providers(python: str) -> list[str]:
+    asked = run_tool([python, "-c", _ASK_PROVIDERS], _ASK_LIMIT_S, NO_TELEMETRY)
+    names = [provider_name(w) for w in asked.stdout.split() if w.endswith("ExecutionProvider")]
+    for name in set(names).difference(_REMOTE_PROVIDERS, *PROVIDERS.values()):
+        log.warning("ONNX Runtime's %s provider is not measured: its device cannot be named.", name)
+    return names

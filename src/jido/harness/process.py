@@ -16,7 +16,7 @@ from typing import IO
 import psutil
 
 from jido import wire
-from jido.hardware import cgroup
+from jido.hardware import resources
 from jido.hardware.host import LiveHost
 from jido.schema.result import Status
 from jido.wire import Message
@@ -278,4 +278,4 @@ def _held_bytes(process: psutil.Process) -> int:
 
 
 def _oom_kills() -> int:
-    return cgroup.counters(LiveHost(), "/proc/vmstat").get("oom_kill", 0)
+    return resources.counters(LiveHost(), "/proc/vmstat").get("oom_kill", 0)

@@ -12,7 +12,7 @@ from typing import Any
 
 from jido.backends import file_cache
 from jido.hardware.environments import cache_folder
-from jido.hardware.memory import free_bytes
+from jido.hardware.resources import free_bytes
 from jido.harness.group import WorkerGroup, WorkerSpec, target_on
 from jido.harness.placement import CPU, Placement
 from jido.harness.process import Failure, Worker

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from jido.analysis.statistics.stats import summarize
+from jido.analysis.stats import summarize
 from jido.harness.disturbance import Evidence, contended
 from jido.schema.record import Notice
 from jido.schema.result import Round, Timing

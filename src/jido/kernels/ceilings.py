@@ -8,14 +8,13 @@ from time import perf_counter
 from jido import tables
 from jido.analysis.cpu_limits import native_dtypes
 from jido.dtypes import WHOLE_TYPES
-from jido.hardware.memory import free_bytes
+from jido.hardware.resources import free_bytes
 from jido.harness.disturbance import Evidence, Watch
 from jido.harness.group import WorkerGroup, WorkerSpec
 from jido.harness.placement import CPU
 from jido.harness.process import Failure
 from jido.harness.session import Session
-from jido.schema.ceilings import CpuCeilings, ReadRate
-from jido.schema.machine import Cpu
+from jido.schema.machine import Cpu, CpuCeilings, ReadRate
 from jido.wire import Message
 
 _OWNER = "ceilings"

@@ -7,20 +7,19 @@ from time import perf_counter
 
 from jido.config.problems import Task
 from jido.dtypes import DTYPES
-from jido.hardware.memory import free_bytes
+from jido.hardware.resources import free_bytes
 from jido.harness.pool import PROBE, Pool
 from jido.harness.process import Failure
 from jido.harness.reference import Workload
 from jido.harness.scheduler import Scheduler
 from jido.harness.session import Session
 from jido.kernels import user_checks
-from jido.kernels.accelerator import AcceleratorTiming
 from jido.kernels.admission import Admission
 from jido.kernels.budget import Budget
-from jido.kernels.calibration import CALIBRATION_KERNEL, CpuTiming
 from jido.kernels.case_run import CaseRun
-from jido.kernels.cases import kernel_case
 from jido.kernels.ceilings import Rechecks, ensure_ceilings
+from jido.kernels.device_timing import CALIBRATION_KERNEL, AcceleratorTiming, CpuTiming
+from jido.kernels.outcome import kernel_case
 from jido.kernels.passes import DeviceTiming, Passes, side_by_side
 from jido.kernels.plan import Plan, reference_held_bytes
 from jido.schema.record import Notice

@@ -4,16 +4,14 @@ from dataclasses import dataclass, replace
 
 from jido.config.problems import Task, kernel_operations, make_tasks
 from jido.errors import JidoError, UsageError
-from jido.hardware.memory import free_bytes
-from jido.harness.implementation import Implementation
-from jido.harness.interpreters import reaching
+from jido.hardware.resources import free_bytes
+from jido.harness.implementation import Implementation, reaching
 from jido.harness.placement import Placement, choose_placements
 from jido.harness.process import Failure
 from jido.harness.reference import References
-from jido.kernels.kernel_arrays import choose_arrays
-from jido.kernels.selection import implementations_by_device
+from jido.kernels.selection import choose_arrays, implementations_by_device
 from jido.ops import Operation, Problem
-from jido.ops.modules import module_operation
+from jido.ops.lookup import module_operation
 from jido.schema.machine import Scan
 from jido.schema.result import label
 from jido.schema.settings import LOCAL_ENV, USUAL_MODE, Settings

@@ -1,21 +1,22 @@
-"""From the options of `jido model` or `jido tune` to a job."""
+"""`jido.model` and `jido.tune`, and the way from their options to a job."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from jido.backends import file_cache
+from jido.config.declaration import with_keywords
 from jido.errors import JidoError, UsageError, failing_to
 from jido.hardware.scan import scan
-from jido.harness.files import PathLike
 from jido.harness.placement import Placement, choose_placements
-from jido.harness.session import open_result
+from jido.harness.session import PathLike, Progress, execute, open_result
 from jido.models import perplexity, plan
 from jido.models.inputs import OwnInputs, read_inputs
-from jido.models.options import read_settings
+from jido.models.measurer import ModelJob
+from jido.models.options import ModelOptions, TuneOptions, read_settings
 from jido.models.original import Original
-from jido.models.run import ModelJob
 from jido.models.sources import Source, find_sources
+from jido.models.tuning import write as writing
 from jido.models.tuning.job import TuneJob, check_tunable
 from jido.schema.machine import Scan
 from jido.schema.result import Result
@@ -98,3 +99,48 @@ def open_models(
         raise JidoError("the inputs have changed since this run began. Start a new run.")
     result.models = before or facts
     return sources, originals, own
+
+
+@with_keywords(ModelOptions)
+def model(
+    models: PathLike | Sequence[PathLike] | None = None,
+    *,
+    output: PathLike | None = None,
+    resume: PathLike | None = None,
+    save: bool = True,
+    on_progress: Callable[[Progress], None] = lambda progress: None,
+    **options: Any,
+) -> Result:
+    """Measure models, as `jido model` does with the flags of the same names.
+
+    The result is saved at `result.path` unless `save` is false. A case that fails is a row of the
+    result, and a request that cannot be run raises `JidoError`.
+    """
+    job = make_job({**options, "models": models}, resume)
+    result = execute(job, output, on_progress, save)
+    job.require_a_measurement()
+    return result
+
+
+@with_keywords(TuneOptions)
+def tune(
+    model: PathLike,
+    *,
+    output: PathLike | None = None,
+    save: bool = True,
+    on_progress: Callable[[Progress], None] = lambda progress: None,
+    **options: Any,
+) -> Result:
+    """Search, as `jido tune` does. `max_p99` is in seconds, or text such as "50ms".
+
+    The answer is `result.tuning`, whose `choice` is None if no setup meets the limits.
+    """
+    write = options.get("write")
+    folder = None if write is None else writing.check_folder(write)
+    job = make_job({**options, "models": model}, tuning=True)
+    assert isinstance(job, TuneJob)
+    result = execute(job, output, on_progress, save)
+    job.require_a_measurement()
+    if folder and job.chosen:
+        writing.write(job, folder)
+    return result

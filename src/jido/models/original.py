@@ -16,8 +16,7 @@ from jido.backends import BACKENDS, file_cache
 from jido.backends.engine import Input
 from jido.errors import JidoError, UsageError
 from jido.hardware.environments import cache_folder
-from jido.harness.implementation import Implementation
-from jido.harness.interpreters import interpreter_for, missing_provider
+from jido.harness.implementation import Implementation, interpreter_for, missing_provider
 from jido.harness.process import Failure, Worker
 from jido.harness.reference import References, Site
 from jido.models.engine import LOCAL_ONLY, Absent, Params

@@ -9,9 +9,8 @@ from pathlib import Path
 from jido.analysis.cpu_limits import native_dtypes
 from jido.backends import BACKENDS
 from jido.errors import JidoError, UsageError, unknown_name
-from jido.hardware.memory import free_bytes
-from jido.harness.implementation import Implementation
-from jido.harness.interpreters import by_provider, interpreter_for, reaching
+from jido.hardware.resources import free_bytes
+from jido.harness.implementation import Implementation, by_provider, interpreter_for, reaching
 from jido.harness.placement import Placement
 from jido.models import forward, language
 from jido.models.engine import ModelEngine, Params

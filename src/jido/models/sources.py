@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jido.backends import file_cache
-from jido.config import hub, onnx_names
+from jido.config import hub
 from jido.config.values import read_text
 from jido.errors import UsageError
 from jido.model_sizes import geometry
@@ -156,7 +156,7 @@ def _gguf(path: Path) -> Source:
 
 def _onnx(path: Path, name: str) -> Source:
     source = Source(path, _facts(name, "onnx", [path]))
-    beside = path.with_name(onnx_names.original_of(path.name))
+    beside = path.with_name(hub.original_of(path.name))
     source.original = beside if beside != path and beside.is_file() else None
     for folder in list(path.parents)[: 2 if path.parent.name == "onnx" else 1]:
         source.pooling = source.pooling or _pooling(folder)
@@ -198,7 +198,7 @@ def _folder(folder: Path, name: str) -> Source:
     weights = list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
     if not (weights and config.is_file()):
         graphs = [*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]
-        if usual := onnx_names.choose([each.relative_to(folder).as_posix() for each in graphs]):
+        if usual := hub.choose([each.relative_to(folder).as_posix() for each in graphs]):
             return _onnx(folder / usual, f"{name}:{Path(usual).stem}")
         inside = [*sorted(folder.glob("*.gguf")), *sorted(graphs)]
         hint = f" Name a file, such as {inside[0].relative_to(folder)}." if inside else ""

@@ -12,9 +12,8 @@ from jido.dtypes import DTYPES, WHOLE_TYPES, Array, largest, round_to
 from jido.ops import is_built_in
 from jido.ops.check import Answer, Trial, distance
 from jido.ops.gaps import is_float, namespace, norm
-from jido.ops.gradients import gradient_answers
 from jido.ops.operation import Operand, Problem
-from jido.ops.reference import BadReference, outputs_of, widened
+from jido.ops.reference import BadReference, gradient_answers, outputs_of, widened
 
 HARD_PEAK = 200.0
 """Its exponential overflows fp32, and its square still fits in fp16."""

@@ -1,27 +1,28 @@
 """The job of `jido profile`: a model or a saved trace, the machine's limits, then the replay."""
 
 import platform
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jido.backends import BACKENDS, RUNNABLE
+from jido.config.declaration import with_keywords
 from jido.dtypes import DEFAULT_DTYPES
 from jido.errors import JidoError, UsageError
 from jido.hardware.scan import scan
-from jido.harness.files import PathLike
 from jido.harness.placement import CPU, Placement, choose_placements
-from jido.harness.session import Session, open_result
+from jido.harness.session import PathLike, Progress, Session, execute, open_result
 from jido.kernels.ceilings import ensure_ceilings
-from jido.kernels.run import KernelJob
+from jido.kernels.job import KernelJob
 from jido.models import plan
 from jido.models.job import open_models
-from jido.models.options import read_settings
+from jido.models.options import ProfileOptions, read_settings
 from jido.models.sources import Source
-from jido.profiling import replay, rows
+from jido.profiling import attribution, replay
 from jido.profiling.attribution import attribute
 from jido.profiling.live import Profiled
+from jido.profiling.replay import check_suite_path, write_suite
 from jido.profiling.trace_file import is_trace, read_trace
 from jido.schema.machine import Scan
 from jido.schema.profile import ModelProfile, Operator, ProfileSettings
@@ -149,7 +150,7 @@ def _of_trace(path: Path) -> ModelProfile:
     trace = read_trace(path)
     if not (passes := attribute(trace)):
         raise UsageError(f"{path} has no operator that took any time.")
-    phases, operators = rows.make_rows(passes)
+    phases, operators = attribution.make_rows(passes)
     return ModelProfile(
         model=path.name,
         backend=trace.engine,
@@ -160,3 +161,21 @@ def _of_trace(path: Path) -> ModelProfile:
         phases=phases,
         operators=operators,
     )
+
+
+@with_keywords(ProfileOptions)
+def profile(
+    model: PathLike,
+    *,
+    output: PathLike | None = None,
+    save: bool = True,
+    on_progress: Callable[[Progress], None] = lambda progress: None,
+    **options: Any,
+) -> Result:
+    """Profile a model or read a trace, as `jido profile` does. The rows are in `result.profile`."""
+    write = options.get("write")
+    suite = None if write is None else check_suite_path(write)
+    result = execute(make_job({**options, "models": model}), output, on_progress, save)
+    if suite and result.profile:
+        write_suite(result.profile, suite)
+    return result

@@ -6,7 +6,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from jido.analysis.statistics.stats import summarize
+from jido.analysis.stats import summarize
 from jido.backends import BACKENDS
 from jido.errors import JidoError, UsageError
 from jido.harness.cases import Observed, build_case
@@ -17,11 +17,10 @@ from jido.harness.session import Session
 from jido.models import language
 from jido.models.engine import LOAD_LIMIT_S, ModelEngine, Params
 from jido.models.forward import Forward
+from jido.models.measurer import load, scheduler_for
 from jido.models.original import Original
 from jido.models.plan import ModelSet
-from jido.models.run import load, scheduler_for
-from jido.profiling.attribution import PassTimes, attribute
-from jido.profiling.rows import make_rows
+from jido.profiling.attribution import PassTimes, attribute, make_rows
 from jido.profiling.trace_file import read_trace
 from jido.schema.profile import ModelProfile
 from jido.schema.record import Notice

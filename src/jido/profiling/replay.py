@@ -8,7 +8,7 @@ from jido.analysis.derive.profile import add_replay_times
 from jido.analysis.grouping import grouped
 from jido.config.suite import suite_text
 from jido.errors import JidoError, UsageError, failing_to
-from jido.harness.files import PathLike
+from jido.harness.session import PathLike
 from jido.report.units import plain, share
 from jido.schema import store
 from jido.schema.profile import ModelProfile, Operator

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from jido.analysis import cpu_limits
-from jido.analysis.statistics import stats
+from jido.analysis import cpu_limits, stats
 from jido.harness.cases import Observed, build_case
 from jido.harness.disturbance import contended
 from jido.harness.group import or_raise

@@ -8,7 +8,7 @@ from typing import Any
 
 from jido.analysis import search
 from jido.analysis.expected import model_facts
-from jido.analysis.scoring.evidence import NO_HARDWARE
+from jido.analysis.scoring.score import NO_HARDWARE
 from jido.analysis.search import Shape
 from jido.dtypes import DTYPES
 from jido.harness.cases import Observed, build_case

@@ -11,10 +11,9 @@ from jido.config.options import device_names
 from jido.config.values import seconds
 from jido.errors import JidoError, UsageError
 from jido.hardware.scan import scan
-from jido.harness.files import PathLike
 from jido.harness.placement import CPU, Placement, choose_placements, kind_of
-from jido.harness.session import open_result
-from jido.qualify.run import INSTALL_PYTORCH, QualifyJob
+from jido.harness.session import PathLike, open_result
+from jido.qualify.runner import INSTALL_PYTORCH, QualifyJob
 from jido.qualify.scale import scale_for
 from jido.qualify.steps import plan_steps
 from jido.schema.machine import Scan

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from jido.hardware import telemetry
-from jido.hardware.amd_telemetry import AmdMonitor
+from jido.hardware.amd import AmdMonitor
 from jido.hardware.formats import kernel_log
 from jido.hardware.telemetry import GpuSample, Monitor
 from jido.harness.disturbance import Evidence, Watch

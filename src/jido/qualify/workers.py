@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from jido import gpu_faults
-from jido.analysis.health.set_up import SHARED_MEMORY, SetUpProblem, problem_in
+from jido.analysis.health.verdict import SHARED_MEMORY, SetUpProblem, problem_in
 from jido.hardware.cpu import cpu_list
 from jido.hardware.host import LiveHost
 from jido.hardware.node_health import shared_memory_bytes

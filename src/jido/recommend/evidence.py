@@ -8,8 +8,8 @@ from jido.analysis.comparison.machines import on_one_hardware
 from jido.analysis.comparison.ranking import Row, rows_of, says_nothing
 from jido.analysis.grouping import grouped
 from jido.errors import JidoError, UsageError
-from jido.harness.files import RESULTS_FOLDER
 from jido.harness.placement import Placement
+from jido.harness.session import RESULTS_FOLDER
 from jido.ops import OPERATIONS
 from jido.schema import store
 from jido.schema.machine import Machine, Scan

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from jido.recommend.footprint import Workload, cache_bytes, read_bytes, whole_bytes, working_bytes
-from jido.recommend.room import GIB, GpuPool, Room
+from jido.recommend.target import GIB, GpuPool, Room
 from jido.schema.recommendation import Where
 
 _VLLM_SHARE = 0.9

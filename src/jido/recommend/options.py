@@ -7,10 +7,9 @@ from jido import tables
 from jido.dtypes import DTYPES
 from jido.recommend import fitting, footprint, speed, trials
 from jido.recommend.footprint import Weights, Workload
-from jido.recommend.room import Room
 from jido.recommend.speed import DevicePace
 from jido.recommend.subject import Subject
-from jido.recommend.target import Hardware
+from jido.recommend.target import Hardware, Room
 from jido.schema.geometry import Geometry
 from jido.schema.recommendation import Option
 

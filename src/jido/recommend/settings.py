@@ -7,8 +7,7 @@ from jido.config.suite import suite_text
 from jido.dtypes import DTYPES
 from jido.ops import OPERATIONS
 from jido.qualify.traffic import TORCH_DEVICES
-from jido.recommend.room import GIB
-from jido.recommend.target import Hardware
+from jido.recommend.target import GIB, Hardware
 from jido.schema.geometry import Geometry
 from jido.schema.recommendation import OnnxRuntimeSettings, OpenVinoSettings, TorchSettings
 

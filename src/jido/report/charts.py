@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from jido.analysis import stats
 from jido.analysis.comparison.compare import has_samples
 from jido.analysis.comparison.ranking import Place, rank_run
 from jido.analysis.grouping import grouped
-from jido.analysis.statistics import stats
 from jido.analysis.sweeps import Sweep, sweeps
 from jido.hardware.telemetry import HARDWARE_SLOWDOWN, THERMAL_SLOWDOWN
 from jido.report import scorecard, units, view

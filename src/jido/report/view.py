@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from jido.analysis.grouping import grouped
 from jido.analysis.rates import headline
-from jido.analysis.statistics.stats import kept_samples
+from jido.analysis.stats import kept_samples
 from jido.report import units
 from jido.schema.comparison import ComparedCase, Named, OperatorChange
 from jido.schema.profile import Operator

@@ -1,12 +1,16 @@
 """The scan: hardware, and the software that can use it. Unknown is None throughout."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from jido.schema.device import Device
 from jido.schema.record import Notice, Record
 
 # Linux has named these since 2018 or before. A kernel upgrade can add the later ones.
 _LASTING_FLAGS = {"avx", "avx2", "fma", "avx512f", "avx512_vnni"}
+
+Rate = Annotated[float, Field(ge=1e-30, le=1e30)]
 
 
 class CoreType(Record):
@@ -128,3 +132,24 @@ class Environment(Record):
 class Scan(Record):
     machine: Machine
     environment: Environment
+
+
+class ReadRate(Record):
+    working_set_bytes: int
+    """Of all threads together."""
+    gbs: Rate | None
+
+
+class CpuCeilings(Record):
+    threads: int
+    tflops: dict[str, Rate | None] = {}
+    """For each dtype that the CPU has instructions for."""
+    loops: dict[str, str] = {}
+    """The loop that reached each of `tflops`."""
+    triad_gbs: Rate | None = None
+    """Of main memory, as STREAM counts it."""
+    reads: list[ReadRate] = []
+    """From the first cache out to main memory."""
+    reasons: dict[str, str] = {}
+    """Why a figure is null: by dtype, `triad` or `read`."""
+    duration_s: float | None = None

@@ -7,8 +7,7 @@ from pydantic import AwareDatetime, Field, PrivateAttr, field_validator
 
 from jido import _notebook
 from jido.backends import BUILT_IN, USUAL_PROVIDERS
-from jido.schema.ceilings import CpuCeilings
-from jido.schema.machine import Environment, Machine
+from jido.schema.machine import CpuCeilings, Environment, Machine
 from jido.schema.model import ModelFacts, Quality
 from jido.schema.profile import ModelProfile
 from jido.schema.qualification import Qualification

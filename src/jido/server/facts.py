@@ -8,7 +8,7 @@ import math
 import re
 from statistics import fmean, median, median_high, median_low
 
-from jido.analysis.derive.speedups import timed_tasks
+from jido.analysis.derive.cases import timed_tasks
 from jido.analysis.grouping import grouped
 from jido.analysis.rates import has_own_operation, problem_of
 from jido.analysis.runbook import BENCHMARKS, by_benchmark

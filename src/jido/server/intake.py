@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 from jido.analysis.figures import Figures, figures_of
-from jido.analysis.scoring import from_ornn
+from jido.analysis.scoring import ornn_reports
 from jido.analysis.scoring.profiles import choose_profile
 from jido.analysis.scoring.score import score
 from jido.report.units import plain
@@ -65,7 +65,7 @@ def read(document: Any) -> tuple[Result, ornn.OrnnReport | None]:
     try:
         if ornn.is_report(document):
             report = ornn.OrnnReport.model_validate(document)
-            return from_ornn.to_result(report), report
+            return ornn_reports.to_result(report), report
         if not isinstance(document, dict) or document.get("format") != "jido":
             raise Unacceptable("The body is neither a jido result nor an ornn-bench report.")
         if isinstance(version := document.get("schema_version"), int) and version > SCHEMA_VERSION:

@@ -7,12 +7,12 @@ these the server shows its own value.
 from collections.abc import Iterator
 from math import log
 
+from jido.analysis import stats
 from jido.analysis.comparison.compare import despite_contention
-from jido.analysis.derive.speedups import is_withdrawn, with_baselines
+from jido.analysis.derive.cases import is_withdrawn, with_baselines
 from jido.analysis.health.node_checks import Node
 from jido.analysis.health.verdict import health_of
 from jido.analysis.runbook import benchmark_named
-from jido.analysis.statistics import stats
 from jido.schema.qualification import Finding, Health
 from jido.schema.result import Case, Result, Verdict
 from jido.server.differences import Pair

@@ -15,8 +15,7 @@ from jido.backends import BACKENDS
 from jido.errors import JidoError, failing_to
 from jido.hardware.environments import MANIFEST, Manifest, environments_folder, python_in
 from jido.harness.group import START_LIMIT_S
-from jido.harness.implementation import Implementation
-from jido.harness.interpreters import by_provider
+from jido.harness.implementation import Implementation, by_provider
 from jido.harness.placement import CPU, choose_placements
 from jido.harness.pool import Pool, Unreachable
 from jido.schema.machine import Scan

@@ -2,24 +2,38 @@
 
 import gc
 import math
+import os
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import count, repeat
+from statistics import median
 from time import perf_counter
 from typing import Any, Protocol
-
-from jido.timing.run_queue import waited_s
 
 _MIN_SAMPLE_S = 1e-4
 _WARM_CHUNK_S = 2e-3
 _STEADY_CHUNKS = 3
 _IMPROVEMENT = 0.97
 CHANCE = random.SystemRandom()  # A kernel can seed the usual one.
-
-
 Inspect = Callable[[Any], object]
+_SAVING = 0.87
+_LEAST_SAVING_S = 2e-6
+_LEAST_PAIRS = 6
+_MOST_PAIRS = 48
+
+
+def waited_s(pid: str = "self") -> float | None:
+    tasks = f"/proc/{pid}/task"
+    if not os.path.exists(f"/proc/{pid}/schedstat"):
+        return None
+    total_ns = 0
+    for thread in os.listdir(tasks):
+        # A thread may end between the listing and the read.
+        with suppress(OSError), open(f"{tasks}/{thread}/schedstat", "rb", buffering=0) as file:
+            total_ns += int(file.read(128).split()[1])
+    return total_ns / 1e9
 
 
 class Timeable(Protocol):
@@ -141,3 +155,21 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def repeat_share(call_s: Callable[[int], float], limit_s: float) -> float | None:
+    """A repeated call's time over a first one's, if it is clearly less.
+
+    `call_s(n)` writes the n-th of a series of operands, and times one call. So both calls of a
+    pair find the caches and the threads in the same state.
+    """
+    deadline, shares, alike = perf_counter() + limit_s, [], 0
+    for pair in count(1):
+        first_s, again_s = call_s(pair), call_s(pair)
+        shares.append(again_s / first_s)
+        alike += again_s > min(_SAVING * first_s, first_s - _LEAST_SAVING_S)
+        if alike > 3 + pair // 6:
+            return None
+        if pair == _MOST_PAIRS or perf_counter() > deadline:
+            break
+    return median(shares) if pair >= _LEAST_PAIRS and alike <= pair // 4 else None

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
-from jido.timing.blocks import Block, collector_paused
-from jido.timing.run_queue import waited_s
+from jido.timing.blocks import Block, collector_paused, waited_s
 
 
 class Streams:

@@ -14,8 +14,7 @@ from jido.backends.adapter import BadOutput, ProgramError, Unsupported
 from jido.dtypes import DTYPES, WHOLE_TYPES, Array
 from jido.ops import Problem
 from jido.ops.gaps import same
-from jido.timing.blocks import Inspect
-from jido.timing.run_queue import waited_s
+from jido.timing.blocks import Inspect, waited_s
 from jido.worker.failures import ProgramLost
 from jido.worker.lifetime import dying_with_parent
 

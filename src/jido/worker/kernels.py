@@ -18,7 +18,7 @@ from jido.ops import Problem
 from jido.ops.lookup import problem_in
 from jido.ops.user_code import load_module
 from jido.timing import blocks, device
-from jido.timing.reuse import repeat_share
+from jido.timing.blocks import repeat_share
 from jido.wire import Message
 from jido.worker import buffers, memory
 from jido.worker.external import ExternalCase, ExternalProgram

@@ -13,9 +13,8 @@ from jido.dtypes import Array
 from jido.ops import Operand, Problem
 from jido.ops.gaps import same
 from jido.ops.programs import Layout, arranged, flattened, inverse, restored
-from jido.timing.blocks import Inspect, Timer
+from jido.timing.blocks import Inspect, Timer, waited_s
 from jido.timing.device import ColdTimer, EventTimer, Queue
-from jido.timing.run_queue import waited_s
 from jido.worker.buffers import Shared
 
 

@@ -13,12 +13,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from jido.analysis import stats
 from jido.analysis.comparison.differences import differences
 from jido.analysis.comparison.noise import Noise, is_spread
 from jido.analysis.comparison.profiles import is_pass, operator_changes
 from jido.analysis.rates import operation_of, tflops_of
-from jido.analysis.statistics import stats
-from jido.analysis.statistics.estimate import Estimate
+from jido.analysis.stats import Estimate
 from jido.errors import UsageError
 from jido.schema.comparison import ComparedCase, Comparison, Named, OperatorChange, Unpaired
 from jido.schema.result import Case, Result, Timing, Total, Verdict

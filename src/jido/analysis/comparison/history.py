@@ -13,12 +13,12 @@ from datetime import datetime
 from statistics import fmean, median
 from typing import Literal
 
+from jido.analysis import stats
 from jido.analysis.comparison.compare import compared, contended
 from jido.analysis.comparison.ranking import equal_operations, operation_name
 from jido.analysis.grouping import grouped, mutually_alike
 from jido.analysis.rates import headline
-from jido.analysis.statistics import stats
-from jido.analysis.statistics.estimate import Estimate, t95
+from jido.analysis.stats import Estimate, t95
 from jido.schema.comparison import Comparison
 from jido.schema.result import Case, Result, Verdict
 from jido.schema.settings import DEFAULT_THRESHOLD

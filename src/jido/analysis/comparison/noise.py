@@ -4,9 +4,9 @@ import math
 from functools import cached_property
 from statistics import median, stdev
 
+from jido.analysis import stats
 from jido.analysis.grouping import grouped
-from jido.analysis.statistics import stats
-from jido.analysis.statistics.estimate import t95
+from jido.analysis.stats import t95
 from jido.schema.result import Case, Result, Timing
 
 _LONG_SPAN_S = 10.0

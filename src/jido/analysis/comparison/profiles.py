@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 from statistics import median
 
 from jido.analysis.grouping import grouped
-from jido.analysis.statistics.stats import DRIFT_GAP, LUCK_GAP
+from jido.analysis.stats import DRIFT_GAP, LUCK_GAP
 from jido.schema.comparison import ComparedCase, Named, OperatorChange
 from jido.schema.profile import ModelProfile, Operator
 from jido.schema.result import Case, Verdict

@@ -9,11 +9,11 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from jido.analysis import stats
 from jido.analysis.comparison import compare
 from jido.analysis.comparison.noise import Noise
 from jido.analysis.grouping import grouped
 from jido.analysis.rates import tflops_of
-from jido.analysis.statistics import stats
 from jido.schema.comparison import Named
 from jido.schema.result import Case, Interval, Result, Verdict
 from jido.schema.settings import DEFAULT_THRESHOLD

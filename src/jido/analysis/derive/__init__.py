@@ -4,10 +4,9 @@ A command records facts only, and its session calls `derive` before each save. T
 on each upload, so a field that is derived here is also audited there.
 """
 
-from jido.analysis.derive.cases import derive_cases
+from jido.analysis.derive.cases import derive_cases, derive_speedups, withdraw_wrong_kernels
 from jido.analysis.derive.older_files import recover_facts
 from jido.analysis.derive.profile import derive_profile
-from jido.analysis.derive.speedups import derive_speedups, withdraw_wrong_kernels
 from jido.analysis.derive.tuning import derive_tuning
 from jido.analysis.health.performance_checks import figures
 from jido.analysis.health.verdict import health_of

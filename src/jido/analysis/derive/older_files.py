@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from jido.analysis.derive.speedups import timed_tasks
+from jido.analysis.derive.cases import timed_tasks
 from jido.analysis.rates import has_own_operation
 from jido.schema.result import Case, Result, Work
 

@@ -7,8 +7,8 @@ from jido.analysis.comparison.ranking import Row, fastest_first, never_wrong, ro
 from jido.analysis.grouping import grouped
 from jido.analysis.rates import problem_of
 from jido.ops import OPERATIONS
-from jido.schema.ceilings import CpuCeilings
 from jido.schema.device import Device
+from jido.schema.machine import CpuCeilings
 from jido.schema.profile import ModelProfile, Operator, ReplayTime
 from jido.schema.result import Result
 

@@ -1,7 +1,7 @@
 """The candidates of `jido tune`, their standings and the gain."""
 
 from jido.analysis.rates import throughput
-from jido.analysis.statistics.stats import kept_samples
+from jido.analysis.stats import kept_samples
 from jido.schema.result import Case, Result
 from jido.schema.tuning import CONFIRMING_CALLS, Candidate, Standing, Tuning
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median_high
 
-from jido.analysis import expected, expected_times, gpu_limits, pcie
+from jido.analysis import expected, expected_times, gpu_limits
 from jido.analysis.expected import Range
 from jido.analysis.grouping import grouped
 from jido.analysis.rates import bus_factor
@@ -63,10 +63,10 @@ def _host_ceiling(device: Device) -> float | None:
 
 def _link_filled(gbs: float, device: Device) -> str:
     """The log does not state the link, but the rate shows it."""
-    card = pcie.built_for(device)
+    card = gpu_limits.built_for(device)
     links = [
         link
-        for link in pcie.slowest_carrying(gbs)
+        for link in gpu_limits.slowest_carrying(gbs)
         if not card or (link.generation <= card.generation and link.lanes <= card.lanes)
     ]
     said = f" That is the rate of {' or '.join(map(str, links[:2]))}." if links else ""

@@ -5,7 +5,7 @@ import os
 
 from jido import tables
 from jido.analysis.expected import for_ranks
-from jido.analysis.scoring.evidence import SCORED, gather
+from jido.analysis.scoring.score import SCORED, gather
 from jido.errors import UsageError, unknown_name
 from jido.schema import store
 from jido.schema.qualification import Profile, References

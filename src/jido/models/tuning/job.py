@@ -11,9 +11,9 @@ from jido.harness.session import Session
 from jido.models.engine import ModelEngine
 from jido.models.forward import Forward
 from jido.models.inputs import OwnInputs
+from jido.models.measurer import require_a_measurement, scheduler_for
 from jido.models.options import DEFAULT_MAX_ERROR
 from jido.models.original import Original
-from jido.models.run import require_a_measurement, scheduler_for
 from jido.models.sources import Source
 from jido.models.tuning.prober import EngineProber
 from jido.models.tuning.search import SetupSearch

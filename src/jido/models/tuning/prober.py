@@ -13,10 +13,10 @@ from jido.harness.scheduler import Scheduler
 from jido.harness.session import Session
 from jido.models.engine import Absent, ModelEngine
 from jido.models.forward import Forward
+from jido.models.measurer import load
 from jido.models.options import DEFAULT_MAX_ERROR
 from jido.models.original import Original
 from jido.models.plan import ModelSet
-from jido.models.run import load
 from jido.models.tuning.search import Probed
 from jido.models.tuning.space import Family, Setup, Space
 from jido.schema.result import Case

@@ -8,7 +8,7 @@ import numpy as np
 
 from jido.dtypes import DTYPES
 from jido.errors import JidoError, UsageError, failing_to
-from jido.harness.files import PathLike
+from jido.harness.session import PathLike
 from jido.models.forward import Forward
 from jido.models.tuning.job import TuneJob
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from jido.analysis import expected_times
 from jido.analysis.comparison.ranking import Place, Ranked
 from jido.analysis.rates import operation_of
-from jido.analysis.statistics.stats import shown_s
+from jido.analysis.stats import shown_s
 from jido.ops import OPERATIONS
 from jido.report import units, view
 from jido.report.document import Block, Cell, Footnote, Note, Section, Table, Tone

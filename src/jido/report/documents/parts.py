@@ -9,8 +9,7 @@ from jido.analysis.comparison.ranking import Ranked
 from jido.analysis.filters import Filter
 from jido.analysis.grouping import grouped
 from jido.analysis.shares import memory_gbs
-from jido.analysis.solutions import tallies
-from jido.analysis.totals import weighted_totals
+from jido.analysis.totals import tallies, weighted_totals
 from jido.report import devices, scorecard, units, view
 from jido.report.chart import Plot
 from jido.report.document import Cell, Facts, Note, Plots, Section, Table, Tone, at_most

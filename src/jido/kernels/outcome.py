@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from jido.analysis.statistics.notices import near_empty_call
+from jido.analysis.stats import near_empty_call
 from jido.dtypes import DTYPES
 from jido.harness.cases import build_case
 from jido.harness.sampler import Sampler

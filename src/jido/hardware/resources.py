@@ -1,8 +1,11 @@
-"""Container limits. Core counts and /proc/meminfo describe the host, and ignore these."""
+"""The memory and the CPU time that this process may take."""
 
+import re
 from pathlib import PurePosixPath
 
-from jido.hardware.host import Host, read_int
+import psutil
+
+from jido.hardware.host import Host, LiveHost, read_int
 
 _ROOT = "/sys/fs/cgroup"
 _NO_MEMORY_LIMIT = 1 << 60
@@ -65,3 +68,26 @@ def memory_left_bytes(host: Host) -> int | None:
 def counters(host: Host, path: str) -> dict[str, int]:
     pairs = (line.split() for line in (host.read(path) or "").splitlines())
     return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
+
+
+def total_bytes(host: Host) -> int | None:
+    if found := re.search(r"^MemTotal:\s*(\d+) kB", host.read("/proc/meminfo") or "", re.MULTILINE):
+        return int(found[1]) * 1024
+    total: int | None = host.fact("memory_bytes", lambda: psutil.virtual_memory().total)
+    return total
+
+
+def installed_bytes(host: Host) -> int | None:
+    """From Linux's memory blocks. MemTotal is only what the kernel left over."""
+    folder = "/sys/devices/system/memory"
+    size = host.read(f"{folder}/block_size_bytes") or ""
+    if not re.fullmatch(r"[0-9a-f]+", size):
+        return None
+    blocks = sum(bool(re.fullmatch(r"memory\d+", name)) for name in host.entries(folder))
+    return blocks * int(size, 16) or None
+
+
+def free_bytes() -> int:
+    available = psutil.virtual_memory().available
+    left = memory_left_bytes(LiveHost())
+    return available if left is None else max(min(available, left), 0)

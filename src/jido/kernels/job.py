@@ -1,26 +1,27 @@
 """The job of `jido run`: each device's plan in turn, within the budget."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from jido.analysis.comparison.gate import live_gate
 from jido.analysis.comparison.ranking import task_in_run
-from jido.config.options import make_settings
+from jido.config.declaration import with_keywords
+from jido.config.options import RunOptions, make_settings
 from jido.config.problems import Task
-from jido.errors import UsageError
+from jido.errors import GateError, UsageError
 from jido.hardware.scan import scan
-from jido.harness.files import PathLike
-from jido.harness.interpreters import interpreter_for
+from jido.harness.implementation import interpreter_for
 from jido.harness.pool import Pool
 from jido.harness.reference import References, Site
 from jido.harness.scheduler import Scheduler
-from jido.harness.session import Session, open_result
+from jido.harness.session import PathLike, Progress, Session, execute, open_result
 from jido.kernels.availability import drop_unavailable, record_backends
 from jido.kernels.budget import BUDGET_SPENT, Budget
 from jido.kernels.measurer import Measurer, start_workers
+from jido.kernels.objects import as_files
 from jido.kernels.plan import Plan, make_plans
 from jido.schema.machine import Scan
 from jido.schema.result import Result
@@ -164,3 +165,31 @@ def make_job(options: Mapping[str, Any], resume: PathLike | None = None) -> Kern
             result.complete = False
         result.settings.budget_s = budget_s or result.settings.budget_s
     return KernelJob.planned(result, result.settings, found)
+
+
+@with_keywords(RunOptions)
+def run(
+    *,
+    inputs: Sequence[Any] | Callable[[], Sequence[Any]] | None = None,
+    output: PathLike | None = None,
+    resume: PathLike | None = None,
+    save: bool = True,
+    on_progress: Callable[[Progress], None] = lambda progress: None,
+    **options: Any,
+) -> Result:
+    """Benchmark, as `jido run` does with the flags of the same names, and return the result.
+
+    `kernel` also takes functions, and `op` an `Operation`, or a function or PyTorch module with
+    example `inputs`. They run in workers like any other.
+
+    The result is saved at `result.path` unless `save` is false. A case that fails is a row of the
+    result; a request that cannot be run raises `JidoError`, and a gate that fails `GateError`.
+    """
+    job = make_job(as_files(options, inputs), resume)
+    strict = bool(options.get("fail_on_inconclusive"))
+    if gated := strict or options.get("fail_on_slower"):
+        job.check_gate()
+    result = execute(job, output, on_progress, save)
+    if gated and (faults := job.gate_faults(strict)):
+        raise GateError(faults, result)
+    return result

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from jido.analysis.health.node_checks import POST_FLIGHT, PRE_FLIGHT, Node
-from jido.analysis.health.set_up import problem_in
+from jido.analysis.health.verdict import problem_in
 from jido.analysis.runbook import BY_NAME
 from jido.errors import JidoError
 from jido.hardware.checkup import take_checkup
-from jido.harness.interpreters import interpreter_for
+from jido.harness.implementation import interpreter_for
 from jido.harness.placement import Placement
 from jido.harness.process import Failure
 from jido.harness.session import Session

@@ -1,1 +1,0 @@
-"""Times, intervals and warnings, from the rounds of a case."""

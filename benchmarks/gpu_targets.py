@@ -1,13 +1,17 @@
-"""jido's GPU timer against Triton's, its Triton kernels against the vendor's, and the runbook.
+"""jido's own speed on a GPU, its timer and kernels against others', and the runbook.
 
-python benchmarks/gpu_targets.py FOLDER cuda:0|cpu kernels|runbook
+python benchmarks/gpu_targets.py FOLDER cuda:0|cpu module|default-run|kernels|runbook
 
 On the CPU, for the rehearsal of scripts/gpu-check, it runs what needs no GPU and judges nothing.
 """
 
+import logging
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +26,21 @@ import sys, torch, triton.testing
 for size in map(int, sys.argv[1:]):
     a, b = (torch.randn(size, size, device="cuda", dtype=torch.bfloat16) for _ in range(2))
     print(triton.testing.do_bench(lambda: torch.matmul(a, b), return_mode="median") / 1e3)
+"""
+
+_MODULE = """
+import torch
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear({width}, {width})
+    def forward(self, x):
+        return torch.nn.functional.leaky_relu(2 * self.layer(x), 0.1)
+class ModelNew(Model):
+    def forward(self, x):
+        return torch.nn.functional.leaky_relu_(self.layer(x).mul_(2), 0.1)
+def get_inputs():
+    return [torch.rand({width} // 8, {width})]
 """
 
 Row = tuple[str, float, float, float]
@@ -76,6 +95,54 @@ def kernel_rows(folder: Path, device: str) -> Iterator[Row]:
         yield what, _time_s(vendor) / _time_s(ours), 0.85, float("inf")
 
 
+def _on_device(warnings: list[logging.LogRecord]) -> Row:
+    on_host = [each for each in warnings if " the host" in each.getMessage()]
+    return "workloads and workers that fell back on the host", len(on_host), 0, 0
+
+
+@contextmanager
+def _warnings() -> Iterator[list[logging.LogRecord]]:
+    handler, log = BufferingHandler(10_000), logging.getLogger("jido")
+    log.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        log.removeHandler(handler)
+        print(*(each.getMessage() for each in handler.buffer), sep="\n", file=sys.stderr)
+
+
+def module_rows(folder: Path, device: str) -> Iterator[Row]:
+    """At the sizes of KernelBench's level 2, problem 12, which its evaluator checks in 2.0 s."""
+    (file := folder / "problem.py").write_text(
+        _MODULE.format(width=64 if device == "cpu" else 8192)
+    )
+    started_s = []
+
+    def note(progress: Any) -> None:
+        if "starting" in progress.doing:
+            started_s.append(progress.elapsed_s)
+
+    options = {"backend": "pytorch", "mode": "eager", "processes": 1, "no_power": True}
+    with _warnings() as warnings:
+        given = {"op": file, "kernel": f"{file}:ModelNew", "output": folder / "module.json"}
+        result = jido.run(device=device, on_progress=note, **given, **options)
+    yield "cases of the module that are ok", sum(x.status == "ok" for x in result.results), 2, 2
+    yield "seconds after start-up", (result.duration_s or 0) - started_s[-1], 0, 1
+    yield _on_device(warnings)
+
+
+def default_run_rows(folder: Path, device: str) -> Iterator[Row]:
+    options: dict[str, Any] = {"backend": "pytorch,triton,jax"}
+    if device == "cpu":
+        options = {"backend": "numpy", "shape": "64x64x64", "iterations": 3, "processes": 1}
+    began_s = time.perf_counter()
+    with _warnings() as warnings:
+        result = jido.run(device=device, output=folder / "default-run.json", **options)
+    yield "the default run, seconds", time.perf_counter() - began_s, 0, 120
+    yield "cases that failed", sum(case.failed for case in result.results), 0, 0
+    yield _on_device(warnings)
+
+
 def runbook_rows(folder: Path, device: str) -> Iterator[Row]:
     result = jido.load(folder / "qualify.json")
     found = gather(result)[device]
@@ -90,9 +157,13 @@ def runbook_rows(folder: Path, device: str) -> Iterator[Row]:
 
 def main(folder: Path, device: str, part: str) -> int:
     missed = 0
-    for what, figure, least, most in {"kernels": kernel_rows, "runbook": runbook_rows}[part](
-        folder, device
-    ):
+    parts = {
+        "module": module_rows,
+        "default-run": default_run_rows,
+        "kernels": kernel_rows,
+        "runbook": runbook_rows,
+    }
+    for what, figure, least, most in parts[part](folder, device):
         met = least <= figure <= most
         target = f"{least:g} to {most:g}" if most < float("inf") else f"at least {least:g}"
         print(f"{what:48} {figure:8.3f}  {target:14} {'met' if met else 'MISSED'}", flush=True)

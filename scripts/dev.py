@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+SIDE_BY_SIDE = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 
 
 def install(extras: str) -> None:
@@ -43,8 +44,11 @@ def main(arguments: list[str]) -> None:
     command = [str(PYTHON), "-m", "jido", *arguments]
     if arguments[0] == "test":
         os.chdir(ROOT)
-        quick = len(arguments) == 1 and not os.environ.get("JIDO_ALL_TESTS")
-        command[2:4] = ["pytest", "-m", "not slow"] if quick else ["pytest"]
+        command[2:4] = ["pytest"]
+    if arguments == ["test"]:
+        tier = "" if os.environ.get("JIDO_ALL_TESTS") else " and not slow"
+        side_by_side = subprocess.call([*command, *SIDE_BY_SIDE, "-m", f"not alone{tier}"])
+        sys.exit(subprocess.call([*command, "-m", f"alone{tier}"]) or side_by_side)
     if os.name == "nt":
         sys.exit(subprocess.call(command))
     os.execv(PYTHON, command)

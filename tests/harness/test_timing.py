@@ -6,7 +6,7 @@ import pytest
 
 from jido.harness.disturbance import Evidence, Reading, disturbance
 from jido.harness.sampler import Sampler
-from jido.harness.scheduler import Pace, run_rounds
+from jido.harness.scheduler import Pace, TimeLeft, run_rounds
 from jido.kernels.budget import Budget
 from jido.schema.settings import Settings
 from jido.timing import blocks
@@ -151,3 +151,22 @@ def test_the_budget_passes_saved_time_on():
     assert (budget.share_s, budget.spent) == (12, False)
     now[0] = 101.0
     assert (budget.spent, budget.expected_s()) == (True, 0)
+
+
+def test_the_time_left_follows_the_pace_so_far():
+    """A real GPU took 269 s for the first 51 of 180 cases, against a plan of 2.5 s for each."""
+    now = [0.0]
+    budget = Budget(Settings(), 180, lambda: now[0], accelerator=True)
+    now[0] = 269.0
+    budget.finish(51, contended=False)
+    assert budget.expected_s() == pytest.approx(129 * 269 / 51, rel=0.15)
+
+
+def test_cases_that_finish_together_count_from_when_they_begin():
+    now = [0.0]
+    left = TimeLeft(100, lambda: now[0])
+    left.begin(50)
+    now[0] = 10.0
+    assert left.seconds(0.5) == 40
+    now[0] = 200.0
+    assert left.seconds(0.5) == pytest.approx(200, rel=0.1)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import pytest
 
 import jido
-from tests.support.rigs import H100
+from jido.kernels.job import make_job
+from tests.support.rigs import DATA, H100
 
 pytestmark = pytest.mark.slow
 
@@ -195,3 +196,21 @@ def test_fp16_sums_that_a_backend_will_not_give_up_pass_with_a_warning(run):
     assert 3e-3 < ran.case.error.relative < 4e-3
     assert codes(ran.case) == {"fp16_sums"}
     assert "sums of 8,192 terms" in ran.stdout + ran.stderr
+
+
+def test_no_cases_are_planned_for_builds_that_cannot_use_the_gpu(cli, on_gpu):
+    done = cli("run", "--cuda", "--bench=matmul", "--dry-run", env={**on_gpu(), "COLUMNS": "200"})
+    assert "tensorrt" in done.stdout
+    for backend in ("pytorch", "triton", "onnxruntime"):
+        assert backend not in done.stdout
+        assert f"{backend} cannot use cuda:0" in done.stderr
+
+
+def test_of_the_standard_shapes_only_the_largest_gets_the_pass_for_power(on_gpu, monkeypatch):
+    for name, value in on_gpu().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.syspath_prepend(DATA / "standin_modules")
+    for shape, expected in ((None, {"8192x8192x8192"}), ("256x256x256", {"256x256x256"})):
+        options = {"bench": "matmul", "shape": shape, "backend": "tensorrt", "device": "cuda"}
+        (plan,) = make_job(options).plans
+        assert {x.problem.shape_text for x in plan.tasks if plan.reads_power(x)} == expected

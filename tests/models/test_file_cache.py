@@ -108,12 +108,17 @@ def test_an_export_follows_whatever_was_traced(folder):
 
 
 @pytest.mark.slow
-def test_a_helper_in_another_folder_is_exported_anew(folder, monkeypatch):
+@pytest.mark.parametrize("command", ["model", "run"])
+def test_a_helper_in_another_folder_is_exported_anew(folder, monkeypatch, command):
     monkeypatch.setenv("JIDO_HOME", str(folder))
     helper = shutil.copytree(f"{DATA}/stale", folder / "stale") / "lib/blocks.py"
     for pieces in (16, 1):
         helper.write_text(helper.read_text().replace("= 16", f"= {pieces}"))
-        found = jido.model("stale/bench/net.py", backend="onnxruntime", repeats=1, save=False)
+        file, options = "stale/bench/net.py", {"backend": "onnxruntime", "save": False}
+        if command == "model":
+            found = jido.model(file, repeats=1, **options)
+        else:
+            found = jido.run(op=file, check_only=True, **options)
         assert [case.status for case in found.results] == ["ok"]
     assert len(list(folder.glob("cache/onnx/*/model.onnx"))) == 2
 

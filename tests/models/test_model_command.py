@@ -15,7 +15,7 @@ from jido.models.inputs import dimension_sets
 from jido.schema.model import ModelSettings
 from jido.worker import feeds
 from tests.support.model_files import write_onnx
-from tests.support.rigs import needs
+from tests.support.rigs import DATA, needs
 from tests.support.tiny_models import write_gguf
 
 pytestmark = pytest.mark.slow
@@ -206,8 +206,26 @@ def test_tensorrt_takes_an_onnx_file(cli, on_gpu):
     write_onnx("net.onnx")
     cli("model", "net.onnx", "--dim=frames=5", "--repeats=4", "-o", "m.json", env=on_gpu())
     cases = {case.backend: case for case in jido.load("m.json").results}
-    assert (cases["onnxruntime"].status, cases["tensorrt"].device) == ("unsupported", "cuda:0")
+    assert (list(cases), cases["tensorrt"].device) == (["tensorrt"], "cuda:0")
     assert cases["tensorrt"].error.relative < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [("model", "--repeats=40"), ("tune", "--batch=1")])
+def test_a_gpu_that_slows_down_for_heat_is_noticed(cli, on_gpu, command):
+    write_onnx("net.onnx")
+    done = cli(*command, "net.onnx", "--dim=frames=5", "-o", "m.json", env=on_gpu(reasons=0x20))
+    (case,) = jido.load("m.json").results
+    assert "slowed down for heat" in next(x.message for x in case.warnings if x.code == "contended")
+    assert "contended" in done.stdout
+
+
+@pytest.mark.slow
+def test_nothing_is_exported_for_an_engine_that_cannot_use_the_gpu(cli, on_gpu, folder):
+    model = DATA / "stale/bench/net.py"
+    done = cli("model", model, "--backend=onnxruntime", env=on_gpu(), code=1)
+    assert "this build has no provider for cuda" in " ".join(done.stderr.split())
+    assert not list(folder.rglob("*.onnx"))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """`jido profile` on the real engines, and runs of the workloads that it writes."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -175,3 +177,17 @@ def test_padded_channels_are_not_counted_as_work(folder):
     onnx.save(helper.make_model(graph, ir_version=9, opset_imports=opsets), "c.onnx")
     rows = jido.profile("c.onnx", backend="onnxruntime", replay=False, save=False).profile.operators
     assert [row.shape for row in rows if row.op == "conv2d"] == ["1x3x64x64x10x3"]
+
+
+def test_a_profile_beside_a_busy_neighbour_says_so(cli, folder):
+    spin = [sys.executable, "-c", "while True: pass"]
+    neighbours = [subprocess.Popen(spin) for _ in range(jido.scan().machine.cpu.usable_cores)]
+    try:
+        done = cli("profile", net(folder), "--mode=eager", "--no-replay", "-o", "p.json")
+    finally:
+        for each in neighbours:
+            each.kill()
+            each.wait()
+    (passes,) = jido.load("p.json").results
+    assert "contended" in [each.code for each in passes.warnings]
+    assert "contended" in done.stdout

@@ -31,6 +31,11 @@ def operation_of(case: Case) -> Operation | None:
     return OPERATIONS.get(case.op) if built_in else None
 
 
+def operation_key(case: Case) -> tuple[str, int, bool]:
+    """Equal for the cases of one operation. A user's never equals the built-in one of its name."""
+    return case.op, case.op_version, operation_of(case) is None
+
+
 def problem_of(case: Case) -> Problem | None:
     """None for an operation that is not built in."""
     op, shape = operation_of(case), parse_dims(case.shape)

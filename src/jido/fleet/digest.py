@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jido.analysis.comparison.differences import facts_of
 from jido.analysis.rates import headline
 from jido.analysis.runbook import benchmark_named
+from jido.ops import OPERATIONS
 from jido.report import scorecard, units, view
 from jido.schema.machine import Machine
 from jido.schema.result import Case, Result
@@ -76,7 +77,8 @@ def _name_of(case: Case) -> str:
     if (size := _swept_bytes(case)) is not None:
         return f"{benchmark} at {units.size(size)}"
     threads = f" threads={case.threads}" if "threads=" in case.case_id else ""
-    return str(benchmark or f"{view.title(case)} {case.dtype} {case.label}{threads}")
+    whose = "your " if case.built_in is False and case.op in OPERATIONS else ""
+    return str(benchmark or f"{whose}{view.title(case)} {case.dtype} {case.label}{threads}")
 
 
 def _figure(case: Case) -> tuple[float, str] | None:

@@ -21,7 +21,7 @@ from jido.schema.record import Record
 HOME_VARIABLE = "JIDO_HOME"
 MANIFEST = "jido.json"
 
-VARIABLE = "JIDO_PYTHON"
+PYTHON_VARIABLE = "JIDO_PYTHON"
 _ASK_LIMIT_S = 60.0
 # Any Python can parse this. It imports no framework, and nothing from the user's folder.
 _DESCRIBE = """import sys
@@ -83,13 +83,13 @@ class _Other:
 
 
 def measured_python() -> str:
-    chosen = os.environ.get(VARIABLE)
+    chosen = os.environ.get(PYTHON_VARIABLE)
     if not chosen:
         return sys.executable
     program = shutil.which(os.path.expanduser(chosen))
     if program is None:
         raise UsageError(
-            f"{VARIABLE}: {chosen} is not a program. Give an environment's bin/python."
+            f"{PYTHON_VARIABLE}: {chosen} is not a program. Give an environment's bin/python."
         )
     return os.path.abspath(program)  # Following its links would leave the environment.
 
@@ -108,9 +108,11 @@ def _describe(python: str) -> _Other:
         other = _Other(*json.loads(asked.stdout.splitlines()[-1]))
     except (IndexError, TypeError, ValueError) as error:
         said = asked.stderr.strip().rpartition("\n")[2][:200] or "it does not answer as Python does"
-        raise UsageError(f"{VARIABLE} names {python}, but {said}.") from error
+        raise UsageError(f"{PYTHON_VARIABLE} names {python}, but {said}.") from error
     if not other.origins["numpy"]:
-        raise UsageError(f"{VARIABLE} names {python}, which has no NumPy. Install that there.")
+        raise UsageError(
+            f"{PYTHON_VARIABLE} names {python}, which has no NumPy. Install that there."
+        )
     return other
 
 

@@ -1,8 +1,4 @@
-"""What differs between timing on a CPU and on an accelerator.
-
-Its time shows how the machine itself was doing, which lets two runs taken at different times
-be compared without mistaking a slow afternoon for a slow build.
-"""
+"""What differs between timing on a CPU and on an accelerator."""
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -105,6 +101,12 @@ class AcceleratorTiming:
 
 
 class CpuTiming:
+    """A fixed calibration kernel is timed between the rounds of every task.
+
+    Its time shows how the machine itself was doing, which lets two runs taken at different times
+    be compared without mistaking a slow afternoon for a slow build.
+    """
+
     rhythm = CPU_RHYTHM
 
     def __init__(self, pool: Pool) -> None:

@@ -131,6 +131,7 @@ class KernelJob:
                 for task in plan.tasks
                 if any(each.case_id(task) in left for each in plan.implementations_of(task))
             ]
+            announce(f"{where}starting its cases")
             budget.begin_work(sum(len(plan.implementations_of(task)) for task in tasks))
             session.begin()
             measurer.measure(_breadth_first(tasks) if settings.budget_s else tasks, left)

@@ -28,7 +28,7 @@ _FILES = {file.OPERATION: file for file in (*_DEFAULT_FILES, *_OTHER_FILES)}
 
 OPERATIONS: dict[str, Operation] = {op.name: op for op in _FILES}
 DEFAULT_OPERATIONS = {file.OPERATION.name: file.OPERATION for file in _DEFAULT_FILES}
-"""Those of a run without --bench. A user's operation may take the name of any other."""
+"""Those of a run without --bench."""
 
 __all__ = ["OPERATIONS", "Operand", "Operation", "Problem"]
 

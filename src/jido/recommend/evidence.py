@@ -7,6 +7,7 @@ from jido.analysis.comparison.compare import contended
 from jido.analysis.comparison.machines import on_one_hardware
 from jido.analysis.comparison.ranking import Row, rows_of, says_nothing
 from jido.analysis.grouping import grouped
+from jido.analysis.rates import operation_of
 from jido.errors import JidoError, UsageError
 from jido.harness.placement import Placement
 from jido.harness.session import RESULTS_FOLDER
@@ -102,8 +103,10 @@ def rows_on(place: Placement, results: Sequence[Result], scan: Scan) -> list[Row
         for row in rows_of(result):
             case = row.case
             too_wide = place.device is None and (case.threads or 0) > scan.machine.cpu.usable_cores
-            outdated = case.op in OPERATIONS and case.op_version != OPERATIONS[case.op].version
-            if device is None or (case.device or "cpu") != device or too_wide or outdated:
+            op = OPERATIONS.get(case.op)
+            # Another version of it, or a user's operation of the same name.
+            other = op and (case.op_version != op.version or operation_of(case) is None)
+            if device is None or (case.device or "cpu") != device or too_wide or other:
                 continue
             asked = case.op, case.shape, str(sorted(case.params.items())), case.dtype
             key = (*asked, case.label, case.threads)

@@ -17,7 +17,7 @@ from jido.analysis import stats
 from jido.analysis.comparison.compare import compared, contended
 from jido.analysis.comparison.ranking import equal_operations, operation_name
 from jido.analysis.grouping import grouped, mutually_alike
-from jido.analysis.rates import headline
+from jido.analysis.rates import headline, operation_key
 from jido.analysis.stats import Estimate, t95
 from jido.schema.comparison import Comparison
 from jido.schema.result import Case, Result, Verdict
@@ -148,7 +148,7 @@ def _speeds(result: Result) -> list[tuple[Hashable, tuple[Case, float]]]:
         rate = headline(case) if "benchmark" in case.params else None
         if case.status != "ok" or contended(case) or not (rate or case.timing):
             continue
-        work = case.op, case.op_version, None if rate else case.shape, case.dtype
+        work = operation_key(case), None if rate else case.shape, case.dtype
         who = case.label, case.device, case.threads, result.settings.warm_cache
         key = work, frozenset(case.params.items()), who, case.timing and case.timing.method
         if rate and rate[0] > 0:

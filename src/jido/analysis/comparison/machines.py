@@ -15,7 +15,7 @@ from jido.analysis.comparison.ranking import (
     slowdown,
 )
 from jido.analysis.grouping import grouped
-from jido.analysis.rates import headline
+from jido.analysis.rates import headline, operation_key
 from jido.schema.result import Case, Result
 from jido.schema.settings import DEFAULT_THRESHOLD
 
@@ -28,7 +28,7 @@ def _task(case: Case) -> Hashable:
     params = frozenset(pair for pair in case.params.items() if pair[0] not in ("provider", "peer"))
     threads = tuple(part for part in case.case_id.split("/") if part.startswith("threads="))
     shape = None if "benchmark" in case.params else case.shape  # Each node finds its own best.
-    return case.op, case.op_version, shape, params, case.dtype, threads
+    return operation_key(case), shape, params, case.dtype, threads
 
 
 def _representative(rows: Sequence[Row]) -> Row:

@@ -8,6 +8,7 @@ from itertools import takewhile
 from jido.analysis.comparison.history import LEAST_RUNS, Departure, Visit, departures, histories
 from jido.analysis.comparison.ranking import operation_name
 from jido.analysis.filters import EVERYTHING, Filter
+from jido.analysis.rates import operation_key
 from jido.report import charts, scorecard, units, view
 from jido.report.chart import Axis, DateAxis, Plot, Point, Series
 from jido.report.document import Block, Cell, Document, Note, Section, Table, as_cell, at_most
@@ -190,7 +191,7 @@ def _trends(results: Sequence[Result], found: Sequence[Sequence[Departure]]) -> 
         for case in [] if result.qualification else result.results:
             title = view.title(case, with_threads="/threads=" in case.case_id)
             title = f"{title} {case.dtype or ''}".strip() + view.on(case.device)
-            works[case.device, view.work(case), case.dtype, case.op_version][title].append(
+            works[case.device, view.work(case), case.dtype, operation_key(case)][title].append(
                 (x.place(result.created_at), case)
             )
     hue = charts.hues(case.label for result in results for case in result.results)

@@ -1,0 +1,58 @@
+"""Arrays stay in the workers, and a kernel finds no answer in what it is given."""
+
+import os
+import signal
+
+import pytest
+
+import jido
+from jido import wire
+from jido.harness.reference import References, Workload
+from jido.ops import OPERATIONS, Problem
+from jido.worker import buffers
+
+QUICK = {"dtype": "fp32", "iterations": 4, "processes": 1, "save": False}
+THIEF = """
+import inspect, numpy
+def copies_the_outbox(a, b):
+    frames = (each.frame.f_locals for each in inspect.stack())
+    slot = next(each["slot"] for each in frames if hasattr(each.get("slot"), "handles"))
+    places = [[0, [len(a), b.shape[1]], "<f4"]]
+    return numpy.array(slot.borrowed.arrays({**slot.handles["outbox"], "places": places})[0])
+"""
+
+
+def test_only_short_messages_cross_the_pipes(monkeypatch):
+    lengths, send, receive = [], wire.send, wire.receive
+
+    def noted(message):
+        lengths.append(len(repr(message)))
+        return message
+
+    monkeypatch.setattr(wire, "send", lambda stream, message: send(stream, noted(message)))
+    monkeypatch.setattr(wire, "receive", lambda stream: noted(receive(stream)))
+    (case,) = jido.run(shape="512x512x512", backend="numpy", **QUICK).results
+    assert case.status == "ok"
+    assert sum(lengths) < 512 * 512
+
+
+def test_the_right_output_of_another_worker_is_wiped(folder):
+    (folder / "k.py").write_text(THIEF)
+    result = jido.run(shape="32x32x32", backend="numpy", kernel="k.py:copies_the_outbox", **QUICK)
+    honest, thief = result.results
+    assert (honest.status, thief.status) == ("ok", "incorrect")
+    assert thief.reason == "1024 of 1024 outputs are NaN or infinite"
+
+
+def test_a_lost_reference_worker_leaves_nothing_and_draws_the_same_again():
+    with References(jido.scan().machine.cpu) as references:
+        workload = Workload(references, Problem(OPERATIONS["matmul"], (8, 8, 8), "fp32"))
+        handle = workload.handles(1, buffers.HOST)["activations"]
+        before = [each.tolist() for each in buffers.Borrowed().arrays(handle)]
+        (pid,) = references.pids
+        os.kill(pid, signal.SIGKILL)
+        with pytest.raises(Exception, match="the reference failed: the worker was killed"):
+            workload.hard()
+        assert not os.path.exists(handle["key"])
+        handle = workload.handles(1, buffers.HOST)["activations"]
+        assert [each.tolist() for each in buffers.Borrowed().arrays(handle)] == before

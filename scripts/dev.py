@@ -48,7 +48,8 @@ def main(arguments: list[str]) -> None:
     if arguments == ["test"]:
         tier = "" if os.environ.get("JIDO_ALL_TESTS") else " and not slow"
         side_by_side = subprocess.call([*command, *SIDE_BY_SIDE, "-m", f"not alone{tier}"])
-        sys.exit(subprocess.call([*command, "-m", f"alone{tier}"]) or side_by_side)
+        alone = 0 if tier else subprocess.call([*command, "-m", "alone"])
+        sys.exit(alone or side_by_side)
     if os.name == "nt":
         sys.exit(subprocess.call(command))
     os.execv(PYTHON, command)

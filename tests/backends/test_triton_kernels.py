@@ -33,6 +33,13 @@ def test_every_tile_size_is_right_on_awkward_shapes(folder):
     assert [outcome for outcome in outcomes if outcome["fault"]] == []
 
 
+def test_compiling_beside_other_workers_chooses_no_kernel(folder):
+    during, after = rig("untuned", folder, TRITON_INTERPRET="1")
+    assert during["launches"] == during["candidates"] > 1
+    assert after == {"kept": 0, "own": False}
+    assert list(folder.rglob("*.autotune.json")) == []
+
+
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_they_compile_to_the_matrix_units(target, folder):
     builds = rig(target, folder)

@@ -30,6 +30,11 @@ from tests.support.rigs import H100
 FLOAT = onnx.TensorProto.FLOAT
 
 
+def activations_of(trial):
+    pairs = zip(trial.problem.operands, trial.operands, strict=True)
+    return [values for operand, values in pairs if not operand.constant]
+
+
 @pytest.mark.parametrize("dialect", ["tensorrt", "cuda"])
 @pytest.mark.parametrize(
     ("op", "shape", "params"),
@@ -86,7 +91,7 @@ def test_tensorrt_is_asked_for_fp32_sums_of_fp16_products(op, shape, products):
     found = [node for node in graph.node if node.op_type in ("MatMul", "Gemm")]
     assert [set(node.input) <= wide for node in found] == [True] * products
     assert len(wide) == 3 * products
-    feeds = zip(graph.input, trial.activations, strict=True)
+    feeds = zip(graph.input, activations_of(trial), strict=True)
     session = onnxruntime.InferenceSession(model.SerializeToString())
     outputs = session.run(None, {node.name: np.float16(values) for node, values in feeds})
     assert judge(outputs, trial).fault is None
@@ -142,7 +147,7 @@ def test_what_a_graph_reads_outlives_new_activations(calls):
     case = LoadedCase(adapter, trial.problem, program, trial.operands)
     read = [weakref.ref(each) for each in case.plain_timer.launch.args]
     case.arm(None, cold=False, graph=True, calls=calls)
-    case.feed(trial.activations)
+    case.feed(activations_of(trial))
     assert [each() is not None for each in read] == [True] * 4
 
 

@@ -7,9 +7,11 @@ import pytest
 
 import jido
 from jido import wire
+from jido.backends.adapter import Allocator
 from jido.harness.reference import References, Workload
 from jido.ops import OPERATIONS, Problem
 from jido.worker import buffers
+from jido.worker.memory import DeviceMeter
 
 QUICK = {"dtype": "fp32", "iterations": 4, "processes": 1, "save": False}
 THIEF = """
@@ -56,3 +58,15 @@ def test_a_lost_reference_worker_leaves_nothing_and_draws_the_same_again():
         assert not os.path.exists(handle["key"])
         handle = workload.handles(1, buffers.HOST)["activations"]
         assert [each.tolist() for each in buffers.Borrowed().arrays(handle)] == before
+
+
+def test_a_cases_memory_on_a_device_has_what_its_calls_keep_and_nothing_of_others():
+    used = [500]
+    meter = DeviceMeter(Allocator(lambda: sum(used)))
+    for own, others in ((10, 7), (1000, 70)):
+        used.append(own)
+        meter.count_what_stays()
+        used.append(others)
+        meter.start_call()
+    used.append(3)
+    assert meter.peak_bytes() == 1013

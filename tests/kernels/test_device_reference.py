@@ -1,5 +1,7 @@
 """Answers on the device, and CUDA IPC, on a stand-in GPU that PyTorch and JAX take for real."""
 
+from collections import Counter
+
 import pytest
 
 import jido
@@ -37,6 +39,13 @@ def test_both_frameworks_get_their_operands_from_the_device_in_every_layout(run)
     assert [(case.status, case.device) for case in cases] == [("ok", "cuda:0")] * 12
     assert all({each.process for each in case.timing.rounds} == {0, 1} for case in cases)
     assert "host" not in said
+
+
+def test_the_workers_share_out_what_they_compile_ahead(run, folder):
+    shapes = "--shape=48x64x32,32x64x48,40x64x40,64x16x64"
+    cases, _ = run(shapes, "--dtype=fp32", "--backend=pytorch", "--processes=2", precompiles="by")
+    assert [case.status for case in cases] == ["ok"] * 4
+    assert list(Counter((folder / "by").read_text().split()).values()) == [2, 2]
 
 
 def test_wrong_kernels_fail_on_the_device_as_on_the_host(run, folder):

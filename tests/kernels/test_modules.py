@@ -230,3 +230,19 @@ def test_solutions_go_to_the_problem_that_they_are_named_after():
     assert found == dict(zip(("1_MLP_wide", "1_MLP", "19_ReLU"), map(Path, files), strict=True))
     with pytest.raises(jido.UsageError, match="both solve 19_ReLU"):
         list(paired(problems, [Path("19_ReLU_a.py"), Path("19_ReLU_b.py")]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "return x[x > 1]",
+        "assert x.max() < 50; return x * 2",
+        "return x * 2 if x.max() < 50 else __import__('os').abort()",  # As an assertion on CUDA.
+    ],
+)
+def test_large_inputs_fail_no_solution_that_is_right(folder, forward):
+    write("p.py", forward, inputs="torch.randn(100_000)")
+    write("s.py", forward, kind="ModelNew")
+    result = jido.run(op="p.py", kernel="s.py:ModelNew", backend="pytorch", mode="eager", **QUICK)
+    assert [(case.status, case.reason) for case in result.results] == [("ok", None)] * 2

@@ -99,5 +99,16 @@ def compile_for(name):
         module.kernel = tuned
 
 
+def untuned():
+    """Which tile sizes a call launches, and what its tuner is like afterwards."""
+    tuner, launched = matmul.kernel, []
+    tuner.pre_hook = lambda arguments, reset_only=False: launched.append(reset_only)
+    with tuning.untuned():
+        load(Problem(OPERATIONS["matmul"], (20, 20, 20), "fp16"))[0].call()
+    yield {"launches": launched.count(False), "candidates": len(tuner.configs)}
+    yield {"kept": len(tuner.cache), "own": "do_bench" in vars(tuner)}
+
+
 if __name__ == "__main__":
-    print(json.dumps(list(interpret() if sys.argv[1] == "interpret" else compile_for(sys.argv[1]))))
+    job = {"interpret": interpret, "untuned": untuned}.get(sys.argv[1])
+    print(json.dumps(list(job() if job else compile_for(sys.argv[1]))))

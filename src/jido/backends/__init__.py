@@ -28,6 +28,8 @@ class Backend:
     """Its attention and convolution need no temporaries of the full size."""
     cpu_variables: Mapping[str, str] = field(default_factory=dict)
     """Keep a worker that computes on the CPU away from accelerators."""
+    precompiles: bool = False
+    """Within its adapter's `untuned()`, preparing a case compiles it but times no candidates."""
     differentiates: bool = False
     """It can run a backward pass."""
     reads_onnx: bool = False
@@ -129,6 +131,7 @@ BUILT_IN = {
             devices=("cuda", "rocm"),
             helpers=("torch",),
             fused=True,
+            precompiles=True,
         ),
         Backend(
             "tensorrt",

@@ -8,12 +8,14 @@ import triton
 from jido.backends import pytorch
 from jido.backends.adapter import Declined, Program, Target, with_first_call
 from jido.backends.triton_kernels.programs import program
+from jido.backends.triton_kernels.tuning import untuned
 from jido.dtypes import Array
 from jido.ops import Problem
 
 
 class Adapter(pytorch.Adapter):
     version = triton.__version__
+    untuned = staticmethod(untuned)
 
     def __init__(self, target: Target) -> None:
         if triton.knobs.runtime.interpret:
@@ -27,6 +29,6 @@ class Adapter(pytorch.Adapter):
         super().__init__(target)
 
     def build(self, problem: Problem, operands: Sequence[Array]) -> Program:
-        untuned = program(problem, self.target.computes_in(problem.dtype))
-        bind = with_first_call(untuned.bind)
-        return replace(untuned, bind=bind, implementation="jido's autotuned kernel")
+        plain = program(problem, self.target.computes_in(problem.dtype))
+        bind = with_first_call(plain.bind)
+        return replace(plain, bind=bind, implementation="jido's autotuned kernel")

@@ -128,10 +128,7 @@ class Workload:
         self._failure: Failure | None = None
         self._handles: dict[tuple[int, str], dict[str, Any]] = {}
         self._export: str | Failure | None = None
-
-    @property
-    def is_on_device(self) -> bool:
-        return self._sites[0].placement is not CPU
+        self._refuses_hard = False
 
     def resized(self, problem: Problem) -> "Workload":
         return Workload(self._references, problem, self.op_file, users_code=True)
@@ -192,7 +189,14 @@ class Workload:
     def hard(self) -> list[str]:
         """The operand that is large in each further trial. They are numbered from 2."""
         self.load()
-        return list(self._ask("hard")["names"])
+        try:
+            return [] if self._refuses_hard else list(self._ask("hard")["names"])
+        except Failure as failure:
+            if not self.problem.op.module or failure.status == "out_of_memory":
+                raise
+            # A module may refuse large inputs, as a probability would. On CUDA that ends a worker.
+            self._refuses_hard = True
+            return []
 
     def onnx_file(self) -> str:
         if self._export is None:

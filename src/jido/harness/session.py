@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -172,7 +173,7 @@ class Session:
         self.result = job.result
         self._path, self._on_progress = path, on_progress
         self._started_s, self._earlier_s = perf_counter(), job.result.duration_s or 0.0
-        self._begun = False
+        self._begun, self._thread = False, threading.get_ident()
         self._doing: str = "starting"
         self._left_s: Callable[[], float] = float
 
@@ -185,7 +186,8 @@ class Session:
         self.tick()
 
     def tick(self) -> None:
-        self._on_progress(Progress(self._doing, self.elapsed_s, self._left_s()))
+        if threading.get_ident() == self._thread:
+            self._on_progress(Progress(self._doing, self.elapsed_s, self._left_s()))
 
     def begin(self) -> None:
         """Call once workers have started, so that a run that cannot start leaves no file."""

@@ -85,8 +85,7 @@ class CaseRun:
         self._preparing = Message("prepare")
         self._memory = ""
         """The kind of buffer that its operands and outputs go through."""
-        self._ahead: dict[Worker, dict[str, Any] | Failure] = {}
-        """How it went in the workers that have prepared it before its turn."""
+        self._precompiling_s = 0.0
 
     @property
     def kind(self) -> Hashable:
@@ -118,8 +117,16 @@ class CaseRun:
 
     @property
     def prepares_alone(self) -> bool:
-        """Its memory is read from a count for the whole device, which other workers would move."""
-        return bool(self._pool.facts.get(self.who, {}).get("counts_whole_device"))
+        """On a device, libraries time their candidates in it. A compiler's own time is a figure."""
+        return bool(self.who.placement.device or (self.is_compiled and self.process == 0))
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.named.mode in ("compiled", "xla")
+
+    @property
+    def needs_export(self) -> bool:
+        return bool(self.task.problem.op.module and BACKENDS[self.who.backend].reads_onnx)
 
     @property
     def timeout_s(self) -> float:
@@ -146,7 +153,7 @@ class CaseRun:
 
     def move_to(self, process: int) -> None:
         """Take that worker, which is started if need be. `prepare` may follow on another thread."""
-        self.leave()
+        self.release()
         self.process, self._trial = process, 0
         self.worker = self._pool.worker(self.who, process)
         self._preparing = self._request_to_prepare()
@@ -155,27 +162,24 @@ class CaseRun:
         assert self.worker
         self.worker.forget_output()
         self.worker.memory_limit_bytes = self.memory_limit_bytes or self.worker.memory_limit_bytes
-        built = self._ahead.pop(self.worker, None)
-        if not isinstance(built, dict):  # A failure beside other work says nothing of this case.
-            built = self._prepare_in(self.worker)
+        if self._is_metered:  # Its memory is counted from here.
+            self._send(Message("release"), COMPILE_LIMIT_S)
+        built = self._send(self._preparing, self._compiling_limit_s).fields
+        if self._precompiling_s:
+            built["build_s"] += self._precompiling_s
         self.built = self.built or built
 
-    def ahead(self, process: int) -> tuple[Worker, Callable[[], None]]:
-        """A worker, and a function for another thread that has it prepare the case early."""
-        worker, self._preparing = self._pool.worker(self.who, process), self._request_to_prepare()
+    def precompiling(self, process: int) -> tuple[Worker, Callable[[], None]]:
+        """A worker, and a function for another thread that has it fill its compiler's cache."""
+        worker = self._pool.worker(self.who, process)
+        request = Message("precompile", self._request_to_prepare().fields)
 
-        def prepare() -> None:
-            try:
-                self._ahead[worker] = self._prepare_in(worker)
-            except Failure as failure:
-                self._ahead[worker] = failure
+        def precompile() -> None:
+            with suppress(Failure):  # The case will meet it again in its turn.
+                reply = worker.ask(request, self._compiling_limit_s)
+                self._precompiling_s = reply.fields["build_s"]
 
-        return worker, prepare
-
-    def _prepare_in(self, worker: Worker) -> dict[str, Any]:
-        if self._is_metered:  # Its memory is counted from here.
-            worker.ask(Message("release", {"slot": self._slot}), COMPILE_LIMIT_S)
-        return worker.ask(self._preparing, self._compiling_limit_s).fields
+        return worker, precompile
 
     def call_first(self) -> None:
         """A user's function may compile in it, and so may a device's libraries, such as MIOpen."""
@@ -289,21 +293,12 @@ class CaseRun:
             peak_bytes = max(peak_bytes, self.task.problem.bytes_moved)
             self.found.peak_bytes = min(peak_bytes, self.found.peak_bytes or peak_bytes)
 
-    def leave(self) -> None:
-        """Its worker drops it."""
-        self._drop_from(self.worker)
-        self.worker = None
-
     def release(self) -> None:
-        """So do those that prepared it for a later pass."""
-        self.leave()
-        while self._ahead:
-            self._drop_from(self._ahead.popitem()[0])
-
-    def _drop_from(self, worker: Worker | None) -> None:
-        if worker and worker.alive:
+        """Its worker drops it."""
+        if self.worker and self.worker.alive:
             with suppress(Failure):
-                worker.ask(Message("release", {"slot": self._slot}), COMPILE_LIMIT_S)
+                self._send(Message("release"), COMPILE_LIMIT_S)
+        self.worker = None
 
     def start_over(self) -> None:
         self.release()
@@ -326,7 +321,7 @@ class CaseRun:
     def _request_to_prepare(self) -> Message:
         op, workload = self.task.problem.op, self.workload
         more: dict[str, Any] = {"slot": self._slot, "compiled": self.who.compiles(self.task)}
-        if op.module and BACKENDS[self.who.backend].reads_onnx:
+        if op.module and self.needs_export:
             more["module"] = {**op.module, "onnx": workload.onnx_file()}
         if solution := self.who.solutions.get(op.name):
             more["solution"] = {"path": solution.path, "function": solution.function}

@@ -1,15 +1,16 @@
 """Measure the tasks of one device, as many at a time as its workers can hold."""
 
 from collections import deque
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from time import perf_counter
 
+from jido.backends import BACKENDS
 from jido.config.problems import Task
 from jido.dtypes import DTYPES
 from jido.hardware.resources import free_bytes
 from jido.harness.pool import PROBE, Pool
-from jido.harness.process import Failure
+from jido.harness.process import Failure, Worker
 from jido.harness.reference import Workload
 from jido.harness.scheduler import Scheduler
 from jido.harness.session import Session
@@ -197,26 +198,28 @@ class Measurer:
         return [CaseRun(task, each, workload, plan.settings, self._pool) for each in everyone]
 
     def _compile_ahead(self, waiting: Sequence[Task]) -> None:
-        """An accelerator's workers all compile the next tasks at once, while nothing is timed."""
-        plan, jobs, room = self._plan, [], _AHEAD_SHARE * self._plan.device_room
-        if plan.settings.budget_s or plan.solitary or not plan.refers_on_device:
+        """Workers share out the next tasks' compiling. Tuning must wait for an idle device."""
+        plan, room = self._plan, _AHEAD_SHARE * self._plan.device_room
+        jobs: list[tuple[Worker, Callable[[], None]]] = []
+        able = [
+            x for x in plan.implementations if BACKENDS[x.backend].precompiles and not x.is_users
+        ]
+        if plan.settings.budget_s or plan.solitary or not (able and plan.refers_on_device):
             return
         for task in waiting:
-            problem, everyone = task.problem, plan.implementations_of(task)
-            room -= plan.processes * sum(each.device_bytes(problem) for each in everyone)
+            problem = task.problem
             room -= reference_held_bytes(problem)
-            if room < 0 or task.op_file or problem.op.module or task.threads != waiting[0].threads:
+            fits = room > plan.processes * sum(each.device_bytes(problem) for each in able)
+            if not fits or task.op_file or problem.op.module or task.threads != waiting[0].threads:
                 break
             self._announce(f"drawing {problem.op.name} {problem.shape_text} {problem.dtype}")
             self._ahead[id(task)] = runs = self._runs_of(task)
-            for run in (each for each in runs if not (each.who.is_users or each.prepares_alone)):
+            for run in (each for each in runs if each.who in able):
                 with suppress(Failure):  # The case will meet it again in its turn.
                     run.check_support()
-                    jobs += [(number, run.ahead(number)) for number in range(plan.processes)]
+                    jobs.append(run.precompiling(len(jobs) % plan.processes))
         self._announce("compiling")
-        # From both ends, since a compiler's cache on disk serves all its workers.
-        forward, backward = ([job for n, job in jobs if n % 2 == odd] for odd in (0, 1))
-        side_by_side([*forward, *reversed(backward)])
+        side_by_side(jobs)
         self._watch.restart()
 
     def _alone(self, run: CaseRun) -> None:

@@ -54,7 +54,7 @@ def kernel_case(run: CaseRun, result: Result, calibration_gflops: float | None) 
     only_allowed = DTYPES[problem.dtype].stored_as != problem.dtype
     found.compute_dtype = (widened or claimed) if only_allowed else (claimed or widened)
     found.implementation = run.built.get("implementation")
-    if run.named.mode in ("compiled", "xla"):
+    if run.is_compiled:
         found.compile_s = run.built.get("build_s")
     if found.judgement and found.judgement.fp16_terms:
         found.notices.append(_fp16_sums(found.judgement.fp16_terms))

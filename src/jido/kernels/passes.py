@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from threading import Event
 from time import perf_counter
 from typing import Protocol
 
@@ -46,14 +47,18 @@ def side_by_side(jobs: Iterable[tuple[Worker | None, Callable[[], None]]]) -> No
 
     def work(own: Sequence[tuple[object, Callable[[], None]]]) -> None:
         for _, job in own:
-            job()
+            if not over.is_set():
+                job()
 
-    by_worker = grouped(jobs, lambda job: job[0]).values()
-    threads = ThreadPoolExecutor(max(len(by_worker), 1))
+    first, *others = list(grouped(jobs, lambda job: job[0]).values()) or [[]]
+    over, threads = Event(), ThreadPoolExecutor(len(others) + 1)
     try:
-        list((threads.map if len(by_worker) > 1 else map)(work, by_worker))
+        done = threads.map(work, others)
+        work(first)  # Progress is reported from this thread only.
+        list(done)
     finally:
-        threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for them.
+        over.set()
+        threads.shutdown(wait=False)  # Ctrl-C must not wait for them.
 
 
 def _held(runs: Sequence[CaseRun]) -> list[CaseRun]:
@@ -131,7 +136,7 @@ class Passes:
     def _move(self, number: int) -> None:
         moving = [run for run in self.held if run.processes > number]
         for run in moving:
-            run.leave()
+            run.release()
         self._pool.start(dict.fromkeys((run.who, number) for run in moving))
         self._prepare(moving, number)
         for run in _held(moving):
@@ -149,7 +154,8 @@ class Passes:
                 if run.worker and run.worker.alive:  # Else it is revived when its turn comes.
                     run.prepare()
 
-        for run in runs:
+        # An export may end the reference worker, and so spoil the handles given out before it.
+        for run in sorted(runs, key=lambda run: not run.needs_export):
             with run.found.failing_alone():
                 run.move_to(process)
         ready = _held(runs)

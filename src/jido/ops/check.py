@@ -48,11 +48,6 @@ class Trial:
     operands: list[Any]
     answers: Sequence[Answer]
 
-    @property
-    def activations(self) -> list[Any]:
-        pairs = zip(self.problem.operands, self.operands, strict=True)
-        return [values for operand, values in pairs if not operand.constant]
-
 
 @dataclass(frozen=True)
 class Judgement:

@@ -4,7 +4,6 @@ import gc
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import lru_cache
 from time import perf_counter
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from jido.backends import plugins
 from jido.backends.adapter import Adapter, Declined, NoDevice, Program, Target, Tracing, calling
-from jido.backends.cuda_driver import ALLOCATOR, CudaQueue, DeviceArray
+from jido.backends.cuda_driver import CudaQueue, DeviceArray
 from jido.dtypes import WHOLE_TYPES
 from jido.ops import Problem
 from jido.ops.lookup import problem_in
@@ -107,7 +106,6 @@ class KernelServer:
             "python": platform.python_version(),
             "empty_call_s": blocks.empty_call_s(),
             "shares_cuda": bool(accelerator and accelerator.sharing),
-            "counts_whole_device": bool(accelerator and accelerator.allocator is ALLOCATOR),
         }
         return Message("ok", {**fields, **traits})
 
@@ -173,8 +171,16 @@ class KernelServer:
         }
         self.adapter.wait(None)
         if slot.meter:
-            slot.meter.prepared()
+            slot.meter.count_what_stays()
         return Message("ok", {**facts, "build_s": build_s + case.bind_s})
+
+    def precompile(self, request: Message) -> Message:
+        """Only the compiler's cache keeps anything of it."""
+        try:
+            with self.adapter.untuned():  # type: ignore[attr-defined]
+                return self.prepare(request)
+        finally:
+            self.release(request)
 
     def _program(self, problem: Problem, operands: Sequence[Any], compiled: bool) -> Program:
         function = self.kernel or problem.op.implementations.get(self.backend)
@@ -214,6 +220,9 @@ class KernelServer:
         fields = {"call_s": perf_counter() - start, "converted": slot.case.converted}
         fields["peak_bytes"] = self._peak_bytes(slot) if metered else None
         slot.inspect(result)
+        del result
+        if metered and slot.meter:
+            slot.meter.count_what_stays()
         given = (slot.arrays(name) for name in ("operands", "activations"))
         return slot.reply(
             {**fields, "changed": slot.case.changed(*given) if self.user_file else []}
@@ -254,16 +263,10 @@ class KernelServer:
         # Integers and generated values may mean something only in their order.
         operands = (each for each in case.problem.operands if not each.constant)
         free = [x.dtype not in WHOLE_TYPES and not x.generate for x in operands]
-
-        rollers = list(map(_roller, activations))
-
-        @lru_cache(1)
-        def shifted(shift: int) -> list[Any]:
-            parts = zip(activations, rollers, free, strict=True)
-            return [rolled(shift) if rolls else values for values, rolled, rolls in parts]
+        parts = list(zip(activations, map(_roller, activations), free, strict=True))
 
         def call_s(shift: int) -> float:
-            case.feed(shifted(shift))
+            case.feed([rolled(shift) if rolls else values for values, rolled, rolls in parts])
             return float(case.timer.per_call_s(1))
 
         share = repeat_share(call_s, request.fields["limit_s"])
@@ -282,12 +285,18 @@ class KernelServer:
         return slot.device_bytes or (slot.meter or self.meter).peak_bytes()
 
     def warm_until_steady(self, request: Message) -> Message:
-        timer = self._slot(request).case.timer
-        return Message("ok", asdict(blocks.warm_until_steady(timer, **request.fields)))
+        return self._warm(blocks.warm_until_steady, request)
 
     def warm_fixed(self, request: Message) -> Message:
-        timer = self._slot(request).case.timer
-        return Message("ok", asdict(blocks.warm_fixed(timer, **request.fields)))
+        return self._warm(blocks.warm_fixed, request)
+
+    def _warm(self, warm: Callable[..., Any], request: Message) -> Message:
+        slot = self._slot(request)
+        meter = slot.meter or memory.DeviceMeter(None)
+        meter.start_call()
+        warmed = warm(slot.case.timer, **request.fields)
+        meter.count_what_stays()
+        return Message("ok", asdict(warmed))
 
     def time_block(self, request: Message) -> Message:
         """If it is `checked`, the output of one timed call is posted."""

@@ -1,5 +1,6 @@
 """The worker's side of the conversation: a server has one method for each kind of request."""
 
+import gc
 import os
 from typing import BinaryIO, Protocol
 
@@ -22,8 +23,10 @@ def serve(server: RequestServer, requests: BinaryIO, replies: BinaryIO) -> None:
         except EOFError:
             os._exit(0)
         try:
-            reply = getattr(server, request.kind)(request)
+            reply, raised = getattr(server, request.kind)(request), False
         except BaseException as error:  # A kernel may raise anything, SystemExit included.
-            reply = failure_reply(error, server.user_file)
+            reply, raised = failure_reply(error, server.user_file), True
+        if raised:
+            gc.collect()  # The traceback held the request's arrays.
             reply.fields["fatal"] |= server.is_spoiled_by(request)
         wire.send(replies, reply)

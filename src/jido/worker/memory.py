@@ -102,7 +102,7 @@ class Meter:
 
 
 class DeviceMeter:
-    """One case's own: what it holds once it is prepared, and what a call adds to that."""
+    """One case's own: what it holds between calls, and what a call adds to that."""
 
     def __init__(self, allocator: Allocator | None) -> None:
         self._allocator, self._held, self._before = allocator, 0, 0
@@ -110,10 +110,11 @@ class DeviceMeter:
             allocator.give_back()
         self.start_call()
 
-    def prepared(self) -> None:
+    def count_what_stays(self) -> None:
+        """Of all that was allocated since `start_call`."""
         before = self._before
         self.start_call()
-        self._held = self._before - before
+        self._held += self._before - before
 
     def start_call(self) -> None:
         if self._allocator:

@@ -35,7 +35,6 @@ from jido.ops.draw import ERROR_MULTIPLE, HARD_PEAK, loosened
 from jido.ops.gaps import Gap, Recomputed, count, gap
 from jido.ops.reference import BadReference
 from jido.worker import onnx_export
-from jido.worker.failures import is_out_of_memory
 from jido.worker.torch_reference import TorchReference
 
 _NUDGES = 8
@@ -193,13 +192,7 @@ class ModuleWorkload:
         for at in [at for at, each in enumerate(inputs) if each.is_floating_point()][:1]:
             peak = max(float(inputs[at].max()), -float(inputs[at].min()))
             inputs[at] = self._rounded(inputs[at] * (HARD_PEAK / (peak or 1.0)))
-        try:
-            hard = self._solved(inputs)
-        except Exception as error:  # It may refuse large inputs, as a probability would.
-            if is_out_of_memory(error):
-                raise
-            return
-        if is_checkable(hard):
+        if is_checkable(hard := self._solved(inputs)):
             answers = [loosened(answer, self._problem.dtype) for answer in hard.answers]
             yield "its first input", replace(hard, answers=answers)
 

@@ -82,7 +82,7 @@ class _Held:
         self.trials: list[Trial] = []
         self._hard_names: list[str] | None = None
         self._operands: dict[tuple[int, str], tuple[SharedBuffer, Handle]] = {}
-        self._outboxes: dict[str, tuple[SharedBuffer, Handle]] = {}
+        self._outboxes: dict[tuple[str, str], tuple[SharedBuffer, Handle]] = {}
         for _ in range(_USUAL_TRIALS):
             self._keep(workload.draw(self.trials[0] if self.trials else None))
 
@@ -123,18 +123,21 @@ class _Held:
         if number == 0:
             pairs = zip(operands["places"], self.trials[0].problem.operands, strict=True)
             activations = {**operands, "places": [at for at, each in pairs if not each.constant]}
-        return {"operands": operands, "activations": activations, "outbox": self.outbox(memory)[1]}
+        _, outbox = self.outbox(number, memory)
+        return {"operands": operands, "activations": activations, "outbox": outbox}
 
-    def outbox(self, memory: str) -> tuple[SharedBuffer, Handle]:
-        if memory not in self._outboxes:
-            self._outboxes[memory] = buffers.allocate(memory, _output_forms(self.trials))
-        return self._outboxes[memory]
+    def outbox(self, number: int, memory: str) -> tuple[SharedBuffer, Handle]:
+        """The trials share one, unless a hard trial's outputs are larger."""
+        forms = _output_forms([*self.trials[:_USUAL_TRIALS], self.trials[number]])
+        if (key := (repr(forms), memory)) not in self._outboxes:
+            self._outboxes[key] = buffers.allocate(memory, forms)
+        return self._outboxes[key]
 
 
 def _output_forms(trials: Sequence[Trial]) -> list[buffers.Form]:
     """With room for 64 bits, except in large floats. A size may depend on the values."""
     problem, forms = trials[0].problem, list[buffers.Form]()
-    for answers in zip(*(each.answers for each in trials[:_USUAL_TRIALS]), strict=False):
+    for answers in zip(*(each.answers for each in trials), strict=False):
         size = max(math.prod(each.shape) for each in answers)
         plain = size > _MOST_WIDE_OUTPUT and is_float(answers[0].values) and answers[0].tolerance
         forms.append(([size], "f4") if plain else ([max(size, 1 << 12)], "f8"))
@@ -196,7 +199,7 @@ class ReferenceServer:
     def judge(self, request: Message) -> Message:
         """The outbox is then wiped, since a right output is as good as the answer."""
         held, fields = self._named(request), request.fields
-        outbox, _ = held.outbox(fields["memory"])
+        outbox, _ = held.outbox(fields["trial"], fields["memory"])
         outputs = list(map(held.workload.own, buffers.arrays_at(outbox, fields["places"])))
         check = judge_with_fp16_sums if fields["fp16_sums"] else judge
         judgement = check(outputs, held.trials[fields["trial"]])
@@ -220,9 +223,7 @@ class ReferenceServer:
             return absent_reply(error)
 
     def release(self, request: Message) -> Message:
-        held = self._held.pop(request.fields["slot"], None)
-        if held and held.user_file:
-            del held
+        if getattr(self._held.pop(request.fields["slot"], None), "user_file", None):
             memory.return_freed_memory()
         return self._done({})
 

@@ -2,13 +2,15 @@
 
 That GPU's memory is the host's, so they compute as ever. What is faked is only how they name the
 device, and how they take another process's memory through `__cuda_array_interface__`.
-With STANDIN_BAD_FLOAT64, the device's float64 products are slightly wrong.
+With STANDIN_BAD_FLOAT64, the device's float64 products are slightly wrong. With STANDIN_PRECOMPILES,
+PyTorch compiles ahead as Triton does, and each worker notes that in the file of that name.
 """
 
 import ctypes
 import math
 import os
 import sys
+from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from types import SimpleNamespace
 
@@ -86,8 +88,22 @@ def _on_software(software):
     software._build = lambda backend, version: "cuda 13.0" if backend.name in _BUILT else None
 
 
+def _on_backends(backends):
+    vars(backends.BUILT_IN["pytorch"])["precompiles"] = True
+
+
+@contextmanager
+def _untuned(adapter):
+    yield
+    with open(os.environ["STANDIN_PRECOMPILES"], "a") as notes:
+        print(os.getpid(), file=notes)
+
+
 _BUILT = ("pytorch", "jax")
 _PATCHES = {"torch": _on_torch, "jax": _on_jax, "jido.hardware.software": _on_software}
+if "STANDIN_PRECOMPILES" in os.environ:
+    _PATCHES["jido.backends"] = _on_backends
+    _PATCHES["jido.backends.pytorch"] = lambda module: setattr(module.Adapter, "untuned", _untuned)
 
 
 def _find_spec(name, path=None, target=None):

@@ -1,12 +1,14 @@
 """What the kernels share: how they are tuned, and how fp32 is multiplied."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import triton
 
 # Wider operands are multiplied with more registers. Larger tiles spill, and compile for minutes.
 _MOST_WIDE_TILE = 128 * 128 * 32
+_TUNERS: list[Any] = []
 
 
 def tiles(rows: int, columns: int, depth: int, warps: int, stages: int) -> Any:
@@ -29,12 +31,30 @@ def autotune(configs: Sequence[Any], key: Sequence[str]) -> Any:
     def prune(candidates: Sequence[Any], arguments: dict[str, Any], **keywords: Any) -> list[Any]:
         return suited(candidates, arguments["out"].element_size())
 
-    return triton.autotune(
-        list(configs),
-        [*key, "PRECISION"],
-        prune_configs_by={"early_config_prune": prune},
-        cache_results=True,
-    )
+    def tuned(kernel: Any) -> Any:
+        options = {"prune_configs_by": {"early_config_prune": prune}, "cache_results": True}
+        _TUNERS.append(triton.autotune(list(configs), [*key, "PRECISION"], **options)(kernel))
+        return _TUNERS[-1]
+
+    return tuned
+
+
+@contextmanager
+def untuned() -> Iterator[None]:
+    """A call compiles every candidate, but times none and keeps no choice."""
+
+    def launch_once(launch: Callable[[], None], **_: Any) -> list[float]:
+        launch()
+        return [0.0]
+
+    states = [vars(tuner) for tuner in _TUNERS]
+    for tuner, state in zip(_TUNERS, states, strict=True):
+        tuner.__dict__ = {**state, "do_bench": launch_once, "cache_results": False, "cache": {}}
+    try:
+        yield
+    finally:
+        for tuner, state in zip(_TUNERS, states, strict=True):
+            tuner.__dict__ = state
 
 
 def precision(tf32: bool) -> str:

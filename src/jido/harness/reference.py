@@ -80,7 +80,9 @@ class References(WorkerGroup[Site]):
             return [self.on_device, on_host]
         return [on_host]
 
-    def ask(self, site: Site, kind: str, limit_s: float = LIMIT_S, **fields: Any) -> dict[str, Any]:
+    def ask(
+        self, site: Site, kind: str, limit_s: float = LIMIT_S, /, **fields: Any
+    ) -> dict[str, Any]:
         return self.worker(site).ask(Message(kind, fields), limit_s).fields
 
 

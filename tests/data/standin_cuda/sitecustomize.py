@@ -2,8 +2,8 @@
 
 That GPU's memory is the host's, so they compute as ever. What is faked is only how they name the
 device, and how they take another process's memory through `__cuda_array_interface__`.
-With STANDIN_BAD_FLOAT64, the device's float64 products are slightly wrong. With STANDIN_PRECOMPILES,
-PyTorch compiles ahead as Triton does, and each worker notes that in the file of that name.
+With STANDIN_BAD_FLOAT64, the device's float64 products are slightly wrong.
+With STANDIN_PRECOMPILES, PyTorch compiles ahead as Triton does, and notes its pid in that file.
 """
 
 import ctypes

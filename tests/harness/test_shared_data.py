@@ -8,7 +8,7 @@ import pytest
 import jido
 from jido import wire
 from jido.backends.adapter import Allocator
-from jido.harness.reference import References, Workload
+from jido.harness.reference import ReferenceWorkers, Workload
 from jido.ops import OPERATIONS, Problem
 from jido.worker import buffers
 from jido.worker.memory import DeviceMeter
@@ -47,7 +47,7 @@ def test_the_right_output_of_another_worker_is_wiped(folder):
 
 
 def test_a_lost_reference_worker_leaves_nothing_and_draws_the_same_again():
-    with References(jido.scan().machine.cpu) as references:
+    with ReferenceWorkers(jido.scan().machine.cpu) as references:
         workload = Workload(references, Problem(OPERATIONS["matmul"], (8, 8, 8), "fp32"))
         handle = workload.handles(1, buffers.HOST)["activations"]
         before = [each.tolist() for each in buffers.Borrowed().arrays(handle)]

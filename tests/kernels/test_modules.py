@@ -246,3 +246,16 @@ def test_large_inputs_fail_no_solution_that_is_right(folder, forward):
     write("s.py", forward, kind="ModelNew")
     result = jido.run(op="p.py", kernel="s.py:ModelNew", backend="pytorch", mode="eager", **QUICK)
     assert [(case.status, case.reason) for case in result.results] == [("ok", None)] * 2
+
+
+@pytest.mark.slow
+def test_a_solution_may_simplify_the_algebra(folder):
+    sizes = "self.w = nn.Parameter(torch.randn(64, 1 << 15))", "torch.randn(2048, 64)"
+    write("p.py", "return (x @ self.w).sum(1)", *sizes)
+    write("s.py", "return x @ self.w.sum(1)", *sizes, kind="ModelNew")
+    result = jido.run(op="p.py", kernel="s.py:ModelNew", backend="pytorch", mode="eager", **QUICK)
+    problem, solution = result.results
+    assert (problem.status, solution.status) == ("ok", "ok")
+    assert solution.timing.median_s < problem.timing.median_s
+    # A CPU with enough cores could have done it all.
+    assert (solution.tflops is None) == ("less_work" in [each.code for each in solution.warnings])

@@ -19,6 +19,7 @@ def codes(case):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_kernels_that_skip_or_defer_work():
     names = "sometimes_wrong", "finishes_when_read", "reuses_its_output"
     kernels = [f"{DATA}/sly.py:{name}" for name in names]

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from jido.model_sizes.geometry import read_gguf
-from jido.recommend.footprint import Workload, as_stored, cache_bytes
+from jido.recommend.footprint import Usage, as_stored, cache_bytes
 from tests.support.tiny_models import write_layout
 
 W, INNER, CONTEXT = 256, 512, 16384
@@ -138,5 +138,5 @@ def test_the_cache_is_the_one_that_llama_cpp_allocates(folder, kind, batch):
     assert ran.returncode == 0, re.findall(".*(?:error|ASSERT).*", ran.stderr)
     buffers = re.findall(r"(?:KV|RS) buffer size = +([\d.]+) MiB", ran.stderr)
     model = read_gguf(path)
-    counted = cache_bytes(Workload("llama.cpp", model, as_stored(model), CONTEXT, batch))
+    counted = cache_bytes(Usage("llama.cpp", model, as_stored(model), CONTEXT, batch))
     assert counted / 2**20 == pytest.approx(sum(map(float, buffers)), abs=0.011)

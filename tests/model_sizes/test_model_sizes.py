@@ -72,7 +72,7 @@ VARIANTS = {
 
 def cache(model, engine, context):
     weights = footprint.as_dtype(model, "bf16")
-    return footprint.cache_bytes(footprint.Workload(engine, model, weights, context, 1))
+    return footprint.cache_bytes(footprint.Usage(engine, model, weights, context, 1))
 
 
 @pytest.fixture

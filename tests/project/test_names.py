@@ -7,7 +7,7 @@ from pathlib import Path
 import jido
 
 # Each backend and each engine has one class of this name, by which it is found.
-PLUG_POINTS = {"Adapter", "Engine"}
+PLUG_POINTS = {"Adapter", "Engine", "Quantizer"}
 
 
 def test_no_two_classes_share_a_name():

@@ -7,7 +7,7 @@ import pytest
 
 from jido.harness.placement import CPU, Placement
 from jido.recommend import paces, speed
-from jido.recommend.footprint import Weights, Workload
+from jido.recommend.footprint import Usage, Weights
 from jido.schema.geometry import Geometry
 from jido.schema.machine import Cpu
 from tests.support.advised import LLAMA_2_7B, ask, config, h100, option, refitted
@@ -66,7 +66,7 @@ def workload(fits, row):
         head_size=size,
         value_size=size,
     )
-    return Workload("llama.cpp", geometry, Weights("Q4_K_M", row.bytes, row.lookup_bytes, 0), 64, 1)
+    return Usage("llama.cpp", geometry, Weights("Q4_K_M", row.bytes, row.lookup_bytes, 0), 64, 1)
 
 
 @pytest.mark.parametrize(("on_gpu", "most_error"), [(True, 0.10), (False, 0.20)])

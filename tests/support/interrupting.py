@@ -44,8 +44,8 @@ def interrupt(folder, number):
         statuses = [worker.status() for worker in workers]
         os.killpg(run.pid, number)
         stderr = run.communicate(timeout=60)[1]
-    assert len(workers) == 5
-    assert statuses.count(psutil.STATUS_STOPPED) == 4
+    assert len(workers) == 6  # Two for each implementation, the calibration's and the reference.
+    assert statuses.count(psutil.STATUS_STOPPED) == 5
     eventually(lambda: all(map(is_gone, workers)))
     (folder / "hold").unlink()
     return run.returncode, stderr

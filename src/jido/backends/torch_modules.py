@@ -110,7 +110,7 @@ class OfTensors(torch.nn.Module):  # type: ignore[misc]
         """`arguments` are those of one call. `state` names the buffers that a call changes."""
         super().__init__()
         self.model = model
-        self._arguments = _filled(list(arguments), lambda: _Slot)
+        self._arguments = _filled(list(arguments), lambda: _Placeholder)
         buffers = dict(model.named_buffers()) if state else {}
         paths = (name.rpartition(".") for name in state if name in buffers)
         self._state = [(model.get_submodule(owner), name) for owner, _, name in paths]
@@ -135,7 +135,7 @@ def _returned(outputs: Any) -> Iterator[Any]:
             yield from _returned([getattr(each, field.name) for field in fields(each)])
 
 
-class _Slot:
+class _Placeholder:
     """Where a tensor goes."""
 
 
@@ -144,7 +144,7 @@ def _filled(value: Any, fill: Callable[[], Any]) -> Any:
         return {key: _filled(each, fill) for key, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)([_filled(each, fill) for each in value])
-    return fill() if value is _Slot or isinstance(value, torch.Tensor) else value
+    return fill() if value is _Placeholder or isinstance(value, torch.Tensor) else value
 
 
 def tensors_in(arguments: Sequence[Any]) -> list[Any]:
@@ -167,7 +167,7 @@ def example_arguments(path: str) -> list[Any]:
 def argument_forms(facts: Mapping[str, Any]) -> list[Any]:
     """For `OfTensors`. The meta device takes a second to start, so it is avoided."""
     if facts["only_tensors"]:
-        return [_Slot] * len(facts["inputs"])
+        return [_Placeholder] * len(facts["inputs"])
     return example_arguments(facts["path"])
 
 
@@ -196,7 +196,7 @@ def runnable(
     module = OfTensors(model, argument_forms(facts), state).to(device, dtype)
     pairs = zip(parameters or (), trainable, strict=False)
     wanted = [each.requires_grad_() for each, has in pairs if has and backward]
-    plain = not state and all(each is _Slot for each in module._arguments)
+    plain = not state and all(each is _Placeholder for each in module._arguments)
     function = model if plain else module.forward
     if dtype == torch.float32:
         return function, wanted

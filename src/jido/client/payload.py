@@ -33,7 +33,7 @@ _OWN_NOTICES = re.compile(
     "|printed|output_converted|events_missed_work|wrong_elsewhere|host_copies|unchecked|weak_check"
     "|slow_build|no_original|random_calibration|large_error|low_agreement|profiler_overhead"
     "|budget|needs_inputs|thin_margin|no_batch|first_step|not_listed|no_driver|no_runtime"
-    "|cpu_only_pytorch|wrong_pytorch_build|driver_too_old|cpu_quota|power_saving_governor"
+    "|cpu_only_pytorch|wrong_pytorch_build|driver_too_old|cpu_quota|power_saving_governor|less_work"
     "|blas_held_back|order_assumed|mixed_models|small_shared_memory|fatal\\w*"
     "|ecc_\\w+|remap_\\w+|beyond_repair|needs_reset|failed_readings|throttled|hot|link_errors"
     "|other_tenant|power_capped|narrow_pcie_link|dead_link|few_links|slice"

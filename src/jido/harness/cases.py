@@ -16,6 +16,12 @@ from jido.schema.record import Notice
 from jido.schema.result import Case, Error, Timing
 from jido.wire import Message
 
+_LESS_WORK = Notice(
+    code="less_work",
+    message="This device could not do the problem's FLOPs in this time, so no TFLOPS are given. "
+    "The solution simplifies the problem, or computes elsewhere.",
+)
+
 
 @dataclass(eq=False)
 class Observed:
@@ -84,6 +90,11 @@ def build_case(
     if problem and case.timing and not rates.operation_of(case):
         case.work = rates.work_in(problem)
     derive_figures(case, machine, ceilings)
+    solves_a_module = problem and problem.op.module and case.mode == "custom"
+    if solves_a_module and case.work and rates.beyond_hardware(case, machine, problem):
+        case.work = case.work.model_copy(update={"flops": 0})  # The memory's limit still holds.
+        case.warnings.append(_LESS_WORK)
+        derive_figures(case, machine, ceilings)
     # A user's kernel may hand its work to a GPU, but then it is not this device's figure.
     if fault := rates.beyond_hardware(case, machine, problem):
         case.status, case.timing, case.work, case.warnings = "incorrect", None, None, []

@@ -12,7 +12,7 @@ from jido.harness.group import START_LIMIT_S, Outcome, WorkerGroup, WorkerSpec, 
 from jido.harness.implementation import Implementation
 from jido.harness.placement import CPU
 from jido.harness.process import Failure, Unavailable, Worker
-from jido.harness.reference import References, Workload
+from jido.harness.reference import ReferenceWorkers, Workload
 from jido.ops import OPERATIONS, Problem
 from jido.schema.machine import Cpu
 from jido.wire import Message
@@ -46,11 +46,11 @@ class Pool(WorkerGroup[Implementation]):
         timeout_s: float,
         solitary: bool = False,
         warm_cache: bool = False,
-        references: References | None = None,
+        references: ReferenceWorkers | None = None,
     ) -> None:
         super().__init__(cpu, self._launch, solitary=solitary)
         self._timeout_s, self._warm_cache = timeout_s, warm_cache
-        self.threads, self.references = cpu.usable_cores, references or References(cpu)
+        self.threads, self.references = cpu.usable_cores, references or ReferenceWorkers(cpu)
         self._probes: dict[str, Workload] = {}
         self._without_ipc: set[Implementation] = set()
 

@@ -54,7 +54,7 @@ class Site:
     variables: tuple[tuple[str, str], ...] = ()
 
 
-class References(WorkerGroup[Site]):
+class ReferenceWorkers(WorkerGroup[Site]):
     """Each starts when it is first needed."""
 
     def __init__(
@@ -111,7 +111,7 @@ class Workload:
 
     def __init__(
         self,
-        references: References,
+        references: ReferenceWorkers,
         problem: Problem,
         op_file: str | None = None,
         users_code: bool = False,

@@ -15,7 +15,7 @@ from jido.errors import GateError, UsageError
 from jido.hardware.scan import scan
 from jido.harness.implementation import interpreter_for
 from jido.harness.pool import Pool
-from jido.harness.reference import References, Site
+from jido.harness.reference import ReferenceWorkers, Site
 from jido.harness.scheduler import Scheduler
 from jido.harness.session import PathLike, Progress, Session, execute, open_result
 from jido.kernels.availability import drop_unavailable, record_backends
@@ -32,11 +32,13 @@ from jido.schema.settings import Settings
 class KernelJob:
     plans: list[Plan]
     result: Result
-    references: References
+    references: ReferenceWorkers
 
     @classmethod
     def planned(cls, result: Result, settings: Settings, found: Scan) -> "KernelJob":
-        references = References(found.machine.cpu, interpreter_for("pytorch", found.environment))
+        references = ReferenceWorkers(
+            found.machine.cpu, interpreter_for("pytorch", found.environment)
+        )
         return cls(make_plans(settings, found, references), result, references)
 
     def forecast(self) -> tuple[list[str], float]:

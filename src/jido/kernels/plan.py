@@ -8,7 +8,7 @@ from jido.hardware.resources import free_bytes
 from jido.harness.implementation import Implementation, reaching
 from jido.harness.placement import Placement, choose_placements
 from jido.harness.process import Failure
-from jido.harness.reference import References
+from jido.harness.reference import ReferenceWorkers
 from jido.kernels.selection import choose_arrays, implementations_by_device
 from jido.ops import Operation, Problem
 from jido.ops.lookup import module_operation
@@ -99,7 +99,7 @@ def reference_held_bytes(problem: Problem) -> int:
 
 
 def _describe_modules(
-    settings: Settings, scan: Scan, references: References
+    settings: Settings, scan: Scan, references: ReferenceWorkers
 ) -> dict[str, Operation]:
     """A file that fails is refused, unless it is one of a folder: then its rows will say why."""
     files = [file for file in settings.op if file.name]
@@ -121,7 +121,7 @@ def _describe_modules(
     return found
 
 
-def make_plans(settings: Settings, scan: Scan, references: References) -> list[Plan]:
+def make_plans(settings: Settings, scan: Scan, references: ReferenceWorkers) -> list[Plan]:
     placements = choose_placements(settings.device, scan)
     modules = _describe_modules(settings, scan, references)
     plans = _make_plans(settings, scan, placements, modules)

@@ -18,7 +18,7 @@ from jido.errors import JidoError, UsageError
 from jido.hardware.environments import cache_folder
 from jido.harness.implementation import Implementation, interpreter_for, missing_provider
 from jido.harness.process import Failure, Worker
-from jido.harness.reference import References, Site
+from jido.harness.reference import ReferenceWorkers, Site
 from jido.models.engine import LOCAL_ONLY, Absent, Params
 from jido.models.inputs import OwnInputs, dimension_sets
 from jido.models.sources import Source
@@ -59,7 +59,7 @@ class Original:
         with_tokenizers = [each.name for each in installed if each.generator]
         pythons = [interpreter_for(x, environment) for x in (*able, "numpy", *with_tokenizers)]
         self._pythons = list(dict.fromkeys([*pythons, *settings.env.values()]))
-        self.references = References(self._cpu)
+        self.references = ReferenceWorkers(self._cpu)
         self._in_use: tuple[Worker, int | None, dict[str, int]] | None = None
         """The worker that has samples, the length of their text, and the sizes that they fix."""
         self._stand_ins: dict[str, Answers] = {}

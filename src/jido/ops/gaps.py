@@ -93,7 +93,7 @@ def _largest(values: Any) -> float:
 
 
 @dataclass
-class Gap:
+class Difference:
     """Between an output and what was expected, over the elements that have one right value."""
 
     error: float = 0.0
@@ -106,9 +106,9 @@ class Gap:
     """Of the output's elements."""
 
 
-def gap(output: Any, expected: Any, unsure: Any = None) -> Gap:
+def gap(output: Any, expected: Any, unsure: Any = None) -> Difference:
     """An infinity that is met, as a masked score is, counts for nothing."""
-    found = Gap()
+    found = Difference()
     for wanted, given, left_out in pieces(expected, output, unsure):
         xp = namespace(wanted)
         right, got = widened(wanted), widened(given)

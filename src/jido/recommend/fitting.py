@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from jido.recommend.footprint import Workload, cache_bytes, read_bytes, whole_bytes, working_bytes
+from jido.recommend.footprint import Usage, cache_bytes, read_bytes, whole_bytes, working_bytes
 from jido.recommend.target import GIB, GpuPool, Room
 from jido.schema.recommendation import Where
 
@@ -32,7 +32,7 @@ def vllm_share(pool: GpuPool) -> float:
     return max(min(_VLLM_SHARE, free), 0)
 
 
-def _tensor_parallel(load: Workload, room: Room) -> Fit | None:
+def _tensor_parallel(load: Usage, room: Room) -> Fit | None:
     model, first = load.geometry, room.gpus[0].place
     alike = [pool for pool in room.gpus if _model(pool) == _model(room.gpus[0])]
     for ranks in (1, 2, 4, 8, 16):
@@ -72,7 +72,7 @@ def _balanced(sizes: list[float], rooms: list[float]) -> list[int] | None:
     return None
 
 
-def _by_layers(load: Workload, room: Room, offload: bool) -> Fit | None:
+def _by_layers(load: Usage, room: Room, offload: bool) -> Fit | None:
     model, weights = load.geometry, load.weights
     working = working_bytes(load, room.gpus[0].place.kind)
     stored = weights.total - weights.lookup
@@ -108,7 +108,7 @@ def _by_layers(load: Workload, room: Room, offload: bool) -> Fit | None:
     return None
 
 
-def place(load: Workload, room: Room, extra: float = 0.0, offload: bool = True) -> Fit | None:
+def place(load: Usage, room: Room, extra: float = 0.0, offload: bool = True) -> Fit | None:
     """`extra` is what measurements showed the engine to take beyond the estimate."""
     if room.gpus:
         kept = int(extra) + _HEADROOM_BYTES * (not room.unified)
@@ -129,7 +129,7 @@ def place(load: Workload, room: Room, extra: float = 0.0, offload: bool = True) 
     return Fit("cpu", need, host_share=1.0) if need <= room.host else None
 
 
-def longest_context(load: Workload, fits: Callable[[Workload], bool]) -> int | None:
+def longest_context(load: Usage, fits: Callable[[Usage], bool]) -> int | None:
     low, high = 0, load.geometry.max_context or _LONGEST
     while low < high:
         middle = (low + high + 1) // 2

@@ -27,7 +27,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Workload:
+class Usage:
     """A model in an engine, with its context full."""
 
     engine: str
@@ -104,13 +104,13 @@ def as_published(model: Geometry) -> Weights | None:
     )
 
 
-def _value_bytes(load: Workload) -> float:
+def _value_bytes(load: Usage) -> float:
     """llama.cpp's 8-bit cache has a scale for each 32 values."""
     bits = 32 if load.weights.name == "fp32" and load.kv_bits == 16 else load.kv_bits
     return (bits + 0.5 * (bits == 8 and load.engine == "llama.cpp")) / 8
 
 
-def _groups(load: Workload) -> list[CacheGroup]:
+def _groups(load: Usage) -> list[CacheGroup]:
     """As the engine keeps them. A GGUF's windows are llama.cpp's already."""
     model = load.geometry
     slides = (
@@ -135,7 +135,7 @@ def paged(tokens: int) -> int:
     return -(-tokens // _CACHE_PAGE) * _CACHE_PAGE
 
 
-def _group_bytes(load: Workload, group: CacheGroup) -> float:
+def _group_bytes(load: Usage, group: CacheGroup) -> float:
     """For one sequence."""
     tokens = load.context
     if group.window:
@@ -144,23 +144,23 @@ def _group_bytes(load: Workload, group: CacheGroup) -> float:
     return group.layers * paged(tokens) * group.values * _value_bytes(load)
 
 
-def _state_bytes(load: Workload) -> int:
+def _state_bytes(load: Usage) -> int:
     return 4 * load.geometry.state_values
 
 
-def cache_bytes(load: Workload, ranks: int = 1) -> float:
+def cache_bytes(load: Usage, ranks: int = 1) -> float:
     """On each of `ranks` GPUs. One holds at least a whole KV head, or all of a latent."""
     cache = sum(_group_bytes(load, each) / min(ranks, each.kv_heads) for each in _groups(load))
     return load.batch * (cache + _state_bytes(load) / ranks)
 
 
-def context_checkpoint_bytes(load: Workload) -> float:
+def context_checkpoint_bytes(load: Usage) -> float:
     """llama-server copies windows and recurrent state to the host, to go back in a sequence."""
     windows = sum(_group_bytes(load, each) for each in _groups(load) if each.window)
     return windows + _state_bytes(load)
 
 
-def read_bytes(load: Workload) -> tuple[float, float, float]:
+def read_bytes(load: Usage) -> tuple[float, float, float]:
     """What a decoding step reads: common weights, the experts that are chosen, and the cache."""
     model, weights = load.geometry, load.weights
     unchosen = 1 - (model.active_experts or 1) / (model.experts or 1)
@@ -170,7 +170,7 @@ def read_bytes(load: Workload) -> tuple[float, float, float]:
     return common, weights.experts * (1 - unchosen**load.batch), cache
 
 
-def working_bytes(load: Workload, kind: str) -> float:
+def working_bytes(load: Usage, kind: str) -> float:
     """On each device: the engine itself, and the activations of one pass."""
     model, prompt = load.geometry, load.context * load.batch
     tokens = min(STEP_TOKENS.get(load.engine, prompt), prompt)
@@ -189,7 +189,7 @@ def working_bytes(load: Workload, kind: str) -> float:
     return float(values + logits + (engine_facts(load.engine, kind)["base_mib"] << 20))
 
 
-def whole_bytes(load: Workload, kind: str, unified: bool = False) -> float:
+def whole_bytes(load: Usage, kind: str, unified: bool = False) -> float:
     """On one device. llama.cpp leaves the input table on the host."""
     apart = load.engine == "llama.cpp" and kind != "cpu" and not unified
     weights = load.weights.total - load.weights.lookup * apart

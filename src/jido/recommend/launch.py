@@ -45,7 +45,7 @@ def _host_limits(subject: Subject, option: Option, setting: Setting) -> list[str
     words = ["--cache-ram", str(min(spare // 2 >> 20, _USUAL_PROMPT_CACHE_MIB))]
     weights = footprint.Weights(option.quantization, option.weights_bytes, 0, 0)
     sizes = setting.context, setting.batch, setting.kv_bits
-    load = footprint.Workload("llama.cpp", subject.geometry, weights, *sizes)
+    load = footprint.Usage("llama.cpp", subject.geometry, weights, *sizes)
     if each := footprint.context_checkpoint_bytes(load) * setting.batch:
         words += ["--ctx-checkpoints", str(min(int(spare / 4 / each), _USUAL_CHECKPOINTS))]
     return words

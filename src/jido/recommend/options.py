@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jido import tables
 from jido.dtypes import DTYPES
 from jido.recommend import fitting, footprint, speed, trials
-from jido.recommend.footprint import Weights, Workload
+from jido.recommend.footprint import Usage, Weights
 from jido.recommend.speed import DevicePace
 from jido.recommend.subject import Subject
 from jido.recommend.target import Hardware, Room
@@ -64,7 +64,7 @@ def _quality(engine: str, name: str, model: Geometry) -> str | None:
     return "not measured: check your task" if name == "fp8" != model.quantization else None
 
 
-def _option(load: Workload, setting: Setting) -> Option:
+def _option(load: Usage, setting: Setting) -> Option:
     room = setting.room
     pace = setting.paces[room.gpus[0].place.id if room.gpus else "cpu"]
     extra, basis = trials.extra_bytes(pace.trials, load, pace.kind)
@@ -109,6 +109,6 @@ def _option(load: Workload, setting: Setting) -> Option:
 def list_options(subject: Subject, setting: Setting) -> list[Option]:
     sizes = setting.context, setting.batch, setting.kv_bits
     return [
-        _option(Workload(engine, subject.geometry, weights, *sizes), setting)
+        _option(Usage(engine, subject.geometry, weights, *sizes), setting)
         for engine, weights in _forms(subject, setting)
     ]

@@ -13,7 +13,7 @@ from jido.harness.placement import Placement
 from jido.recommend import estimates, paces, trials
 from jido.recommend.evidence import cite
 from jido.recommend.fitting import Fit
-from jido.recommend.footprint import Workload, attended, engine_facts, read_bytes
+from jido.recommend.footprint import Usage, attended, engine_facts, read_bytes
 from jido.recommend.trials import ModelTrial
 from jido.schema.device import Device
 from jido.schema.machine import Cpu
@@ -113,13 +113,13 @@ def pace_of(place: Placement, cpu: Cpu, rows: Sequence[Row]) -> DevicePace:
     return DevicePace(place.kind, gbs, tflops and tflops * 1e3, origin, found, 0, linked, fitted)
 
 
-def _attention_flops(load: Workload) -> float:
+def _attention_flops(load: Usage) -> float:
     model = load.geometry
     each = 2 * model.heads * (model.head_size + model.value_size)
     return load.batch * attended(model, load.context) * each
 
 
-def _modelled_s(load: Workload, pace: DevicePace, ranks: int = 1) -> float:
+def _modelled_s(load: Usage, pace: DevicePace, ranks: int = 1) -> float:
     """Without a bandwidth it is right only in proportion to another load's."""
     facts = pace.facts(load.engine)
     common, experts, cache = read_bytes(load)
@@ -138,7 +138,7 @@ def _modelled_s(load: Workload, pace: DevicePace, ranks: int = 1) -> float:
 
 
 def _along_context(
-    trial: ModelTrial, load: Workload, pace: DevicePace
+    trial: ModelTrial, load: Usage, pace: DevicePace
 ) -> tuple[float, tuple[Row, ...]] | None:
     """Two contexts, where their times clearly differ, tell the weights' cost from attention's."""
     series = [
@@ -167,7 +167,7 @@ def _doubts(trial: ModelTrial) -> str:
     return "".join(_DOUBTS.get(each.code, "") for each in trial.row.case.warnings)
 
 
-def _usual_spread(load: Workload, pace: DevicePace) -> float:
+def _usual_spread(load: Usage, pace: DevicePace) -> float:
     """The waits between layers depend on the host, and vary more than reading does."""
     facts = pace.facts(load.engine)
     if not isinstance(facts["spread"], list):
@@ -178,7 +178,7 @@ def _usual_spread(load: Workload, pace: DevicePace) -> float:
     return float(reading + share * (waiting - reading) + other_type)
 
 
-def _step(load: Workload, pace: DevicePace, ranks: int = 1) -> _Step | None:
+def _step(load: Usage, pace: DevicePace, ranks: int = 1) -> _Step | None:
     trial, of_ranks = trials.nearest(pace.trials, load), 0.2 if ranks > 1 else 0
     if trial is None:
         spread = _usual_spread(load, pace) + of_ranks
@@ -201,13 +201,13 @@ def _step(load: Workload, pace: DevicePace, ranks: int = 1) -> _Step | None:
     return _Step(time_s, spread + of_ranks, "predicted", reason, rows)
 
 
-def _prompt_rate(trial: ModelTrial | None, load: Workload) -> float | None:
+def _prompt_rate(trial: ModelTrial | None, load: Usage) -> float | None:
     """Prompts are bound by arithmetic, at a share of the peak that only a measurement tells."""
     rate = trial and trial.prompt and trial.prompt.metric("prompt_tokens_per_s")
     if not trial or not rate:
         return None
 
-    def flops(each: Workload) -> float:
+    def flops(each: Usage) -> float:
         model = each.geometry
         # Only the last token goes through the output layer.
         outer = model.lookup_parameters + model.vocabulary * model.width
@@ -216,7 +216,7 @@ def _prompt_rate(trial: ModelTrial | None, load: Workload) -> float | None:
     return rate if trial.matches(load) else rate * flops(trial.load) / flops(load)
 
 
-def _as_measured(trial: ModelTrial, load: Workload) -> Speed:
+def _as_measured(trial: ModelTrial, load: Usage) -> Speed:
     interval = trial.row.case.timing.ci95_s if trial.row.case.timing else None
     return Speed(
         tokens_per_s=load.batch / trial.row.seconds,
@@ -228,7 +228,7 @@ def _as_measured(trial: ModelTrial, load: Workload) -> Speed:
     )
 
 
-def expect(load: Workload, fit: Fit, by_device: dict[str, DevicePace]) -> Speed | None:
+def expect(load: Usage, fit: Fit, by_device: dict[str, DevicePace]) -> Speed | None:
     """GPUs that share out layers work in turn; those that share out tensors work at once."""
     ids = [pool.place.id for pool in fit.pools]
     ranks = len(ids) if load.engine == "vllm" else 1

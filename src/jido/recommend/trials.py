@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jido.analysis.comparison.ranking import Row
 from jido.recommend import footprint
-from jido.recommend.footprint import Workload
+from jido.recommend.footprint import Usage
 from jido.schema.model import Quality
 from jido.schema.recommendation import Basis
 
@@ -19,7 +19,7 @@ class ModelTrial:
     row: Row
     """Its generate case."""
     prompt: Row | None
-    load: Workload
+    load: Usage
 
     @property
     def title(self) -> str:
@@ -27,17 +27,17 @@ class ModelTrial:
         threads = f", {case.threads} threads" if case.threads and case.device == "cpu" else ""
         return f"{case.params['model']} ({case.dtype}, context {self.load.context:,}{threads})"
 
-    def is_of(self, load: Workload) -> bool:
+    def is_of(self, load: Usage) -> bool:
         """The same model in the same form, at any context and batch."""
         own = self.load
         return (own.engine, own.geometry, own.weights) == (load.engine, load.geometry, load.weights)
 
-    def matches(self, load: Workload) -> bool:
+    def matches(self, load: Usage) -> bool:
         near = abs(self.load.context / load.context - 1) <= _SAME_CONTEXT
         return self.is_of(load) and near and (self.load.batch, 16) == (load.batch, load.kv_bits)
 
 
-def _load(row: Row) -> Workload | None:
+def _load(row: Row) -> Usage | None:
     case = row.case
     named = (each for each in row.result.models if each.name == case.params.get("model"))
     model = next((each.geometry for each in named), None)
@@ -49,7 +49,7 @@ def _load(row: Row) -> Workload | None:
         weights = footprint.as_stored(model)
     else:
         weights = footprint.as_published(model) or footprint.as_dtype(model, case.dtype or "")
-    return Workload(case.backend, model, weights, sizes[0] + sizes[1] + 1, sizes[2])
+    return Usage(case.backend, model, weights, sizes[0] + sizes[1] + 1, sizes[2])
 
 
 def read_trials(rows: Sequence[Row]) -> list[ModelTrial]:
@@ -62,7 +62,7 @@ def read_trials(rows: Sequence[Row]) -> list[ModelTrial]:
     return [ModelTrial(row, prompts.get(point(row)), load) for row, load in loads if load]
 
 
-def remoteness(trial: ModelTrial, load: Workload) -> float:
+def remoteness(trial: ModelTrial, load: Usage) -> float:
     """About how many doublings lie between them."""
     own = trial.load
     sizes = sum(footprint.read_bytes(own)[:2]), sum(footprint.read_bytes(load)[:2])
@@ -72,7 +72,7 @@ def remoteness(trial: ModelTrial, load: Workload) -> float:
     return apart + abs(math.log2(own.context / load.context)) / 4
 
 
-def nearest(trials: Sequence[ModelTrial], load: Workload) -> ModelTrial | None:
+def nearest(trials: Sequence[ModelTrial], load: Usage) -> ModelTrial | None:
     usable = [each for each in trials if each.row.ok and each.load.engine == load.engine]
 
     def rank(trial: ModelTrial) -> tuple[bool, float, float]:
@@ -81,7 +81,7 @@ def nearest(trials: Sequence[ModelTrial], load: Workload) -> ModelTrial | None:
     return min(usable, key=rank, default=None)
 
 
-def failure(trials: Sequence[ModelTrial], load: Workload) -> str | None:
+def failure(trials: Sequence[ModelTrial], load: Usage) -> str | None:
     """Why this was seen not to work on one device."""
     for trial in trials:
         smaller = trial.load.context <= load.context and trial.load.batch <= load.batch
@@ -91,7 +91,7 @@ def failure(trials: Sequence[ModelTrial], load: Workload) -> str | None:
     return None
 
 
-def extra_bytes(trials: Sequence[ModelTrial], load: Workload, kind: str) -> tuple[float, Basis]:
+def extra_bytes(trials: Sequence[ModelTrial], load: Usage, kind: str) -> tuple[float, Basis]:
     """What the engine took beyond the estimate, carried over to this load."""
     # vLLM takes what it is allowed, whatever it needs.
     peaked = [each for each in trials if each.row.case.peak_memory_bytes and load.engine != "vllm"]
@@ -110,7 +110,7 @@ def extra_bytes(trials: Sequence[ModelTrial], load: Workload, kind: str) -> tupl
     return constant + copied * load.weights.total, "predicted"
 
 
-def scored(trials: Sequence[ModelTrial], load: Workload) -> tuple[Quality, bool] | None:
+def scored(trials: Sequence[ModelTrial], load: Usage) -> tuple[Quality, bool] | None:
     """The newest perplexity of that model in that type, and whether its base was precise."""
     own = [
         each.row

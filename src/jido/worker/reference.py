@@ -30,7 +30,7 @@ _USUAL_TRIALS = 2
 _MOST_WIDE_OUTPUT = 1 << 24
 
 
-class Workload(Protocol):
+class TrialSource(Protocol):
     """Work with inputs and right answers, in the arrays of one library on one device."""
 
     memory: str | None
@@ -77,7 +77,7 @@ class HostOperation:
 class _Held:
     """A workload's trials, and the buffers that it has handed out."""
 
-    def __init__(self, workload: Workload, user_file: str | None) -> None:
+    def __init__(self, workload: TrialSource, user_file: str | None) -> None:
         self.workload, self.user_file = workload, user_file
         self.trials: list[Trial] = []
         self._hard_names: list[str] | None = None
@@ -168,7 +168,7 @@ class ReferenceServer:
         fields = request.fields
         self.user_file = fields["module"]["path"] if fields["module"] else fields["op_file"]
         problem = problem_in(fields)
-        workload: Workload = HostOperation(problem, fields["users_code"])
+        workload: TrialSource = HostOperation(problem, fields["users_code"])
         if fields["on_pytorch"]:
             workload = self._on_pytorch(problem, fields["most_answer_bytes"])
         with np.errstate(all="ignore"):
@@ -182,7 +182,7 @@ class ReferenceServer:
         }
         return self._done(facts)
 
-    def _on_pytorch(self, problem: Problem, most_answer_bytes: int) -> Workload:
+    def _on_pytorch(self, problem: Problem, most_answer_bytes: int) -> TrialSource:
         from jido.worker.modules import ModuleWorkload
         from jido.worker.torch_reference import DeviceOperation
 

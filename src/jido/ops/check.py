@@ -9,7 +9,7 @@ import numpy as np
 
 from jido.dtypes import DTYPES, Array
 from jido.ops.gaps import (
-    Difference,
+    Discrepancy,
     Recomputed,
     cast,
     count,
@@ -120,11 +120,11 @@ def judge_one(output: Any, answer: Answer, dtype: str) -> Judgement:
     )
 
 
-def _relative(found: Difference, floor: float) -> float:
+def _relative(found: Discrepancy, floor: float) -> float:
     return found.error / (max(found.size, floor * math.sqrt(found.elements)) or 1.0)
 
 
-def _judge_exactly(output: Any, answer: Answer, found: Difference, where: str) -> Judgement:
+def _judge_exactly(output: Any, answer: Answer, found: Discrepancy, where: str) -> Judgement:
     """Sums that a backend hands over as floats may be rounded to those, and no further."""
     wrong = 0
     for right, got, unsure in pieces(answer.values, output, answer.unsure):

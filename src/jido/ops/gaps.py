@@ -93,7 +93,7 @@ def _largest(values: Any) -> float:
 
 
 @dataclass
-class Difference:
+class Discrepancy:
     """Between an output and what was expected, over the elements that have one right value."""
 
     error: float = 0.0
@@ -106,9 +106,9 @@ class Difference:
     """Of the output's elements."""
 
 
-def gap(output: Any, expected: Any, unsure: Any = None) -> Difference:
+def gap(output: Any, expected: Any, unsure: Any = None) -> Discrepancy:
     """An infinity that is met, as a masked score is, counts for nothing."""
-    found = Difference()
+    found = Discrepancy()
     for wanted, given, left_out in pieces(expected, output, unsure):
         xp = namespace(wanted)
         right, got = widened(wanted), widened(given)

@@ -32,7 +32,7 @@ from jido.dtypes import DTYPES, SPELLINGS, WHOLE_TYPES
 from jido.ops import Problem
 from jido.ops.check import Answer, Trial, is_checkable
 from jido.ops.draw import ERROR_MULTIPLE, HARD_PEAK, loosened
-from jido.ops.gaps import Difference, Recomputed, count, gap
+from jido.ops.gaps import Discrepancy, Recomputed, count, gap
 from jido.ops.reference import BadReference
 from jido.worker import onnx_export
 from jido.worker.torch_reference import TorchReference
@@ -331,7 +331,7 @@ class ModuleWorkload:
             unsure = everything
         return replace(self._float_answer(name, right, found), unsure=unsure)
 
-    def _float_answer(self, name: str, right: Any, found: Difference) -> Answer:
+    def _float_answer(self, name: str, right: Any, found: Discrepancy) -> Answer:
         problem, size, floor = self._problem, found.size, 0.0
         if (
             found.error >= _MOSTLY_ROUNDING * size

@@ -58,7 +58,7 @@ def main(folder):
         print(
             f"jido run      {len({case.backend for case in cases})} backends: {seconds:.0f} s,"
             f" {peak / 1e9:.2f} GB, {native / seconds:.0%} in timed calls of native cases"
-            "   (targets for five: 60, 4 and 40%)"
+            "   (targets for five: 45, 4 and 40%)"
         )
 
 

@@ -11,7 +11,7 @@ from jido.schema.settings import Settings
 BUDGET_SPENT = "the budget was spent; raise --budget, or go on with --resume"
 SOLO_S = 1.5
 
-_DEFAULT_S = 54.0
+_DEFAULT_S = 56.0
 _DEFAULT_CASES = 180
 _DEFAULT_PER_CASE_S = 0.2
 _LEAST_ALLOWANCE_S = 0.1

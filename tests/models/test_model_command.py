@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -190,7 +192,15 @@ def test_gguf_files_are_held_against_the_most_precise_on_the_users_text(cli, fol
         write_gguf(folder / f"{kind}.gguf", quantization=kind, reads_text=True)
     (folder / "t.txt").write_text("A wrong number is worse than a missing one.\r\n" * 12)
     files = ("Q4_0.gguf", "F16.gguf", "Q8_0.gguf")
-    done = cli("model", *files, "--quality=t.txt", "--prompt-tokens=8", *BRIEF)
+    # Its first run on each file loses the end of its log, as any may on a busy core.
+    real = shutil.which("llama-perplexity")
+    (folder / "llama-perplexity").write_text(
+        f'#!/bin/sh\nmkdir "$2.ran" && exec echo cut short\nexec "{real}" "$@"\n'
+    )
+    (folder / "llama-perplexity").chmod(0o755)
+    path = {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+    done = cli("model", *files, "--quality=t.txt", "--prompt-tokens=8", *BRIEF, env=path)
+    assert len(list(folder.glob("*.ran"))) == 3
     q4, base, q8 = (c.quality for c in jido.load("m.json").results if c.op == "generate")
     assert {each.against for each in (q4, base, q8)} == {"F16"}
     assert base.kl_divergence is None

@@ -23,6 +23,7 @@ _FEATURES = (
     *("amx_int8", "neon", "dotprod", "matmul_int8", "sve"),
 )
 _CHUNK_TOKENS, _MOST_CHUNKS = 512, 20
+_TRIES = 5
 _AGAINST_BASE = {
     "perplexity": r"Mean PPL\(Q\) *: *([\d.]+)",
     "kl_divergence": r"Mean +KLD: *(-?[\d.]+)",
@@ -121,7 +122,7 @@ class Engine:
         program, logits = Path(shutil.which("llama-perplexity") or ""), Path(folder, "logits")
         if context:
             test = ["-c", context, "-b", context, "--kl-divergence-base", logits, "--kl-divergence"]
-            log = self._output(program, test).log
+            log = self._output(program, test, r"Same top p:.*\n").log
             figures = {name: re.search(pattern, log) for name, pattern in _AGAINST_BASE.items()}
             if not all(figures.values()):
                 raise ProgramError(f"llama-perplexity gave no divergence: {_cause(log)}")
@@ -129,14 +130,16 @@ class Engine:
             said["top1_agreement"] /= 100
             return {**said, "kl_divergence": max(said["kl_divergence"], 0.0)}
 
-        def scored(context: int) -> _Ran:
+        def scored(context: int) -> str:
             test = ["-f", Path(folder, "text"), "--no-escape", "-c", context, "-b", context]
             saving = ["--kl-divergence-base", logits] if save else []
-            return self._output(program, [*test, "--chunks", _MOST_CHUNKS, *saving], check=False)
+            test += ["--chunks", _MOST_CHUNKS, *saving]
+            end = r"(Final estimate|tokenizes to only).*\n"
+            return self._output(program, test, end, check=False).log
 
-        log = scored(context := _CHUNK_TOKENS).log
+        log = scored(context := _CHUNK_TOKENS)
         if short := re.search(r"tokenizes to only (\d+) tokens", log):  # It wants two chunks.
-            log = scored(context := int(short[1]) // 32 * 16 or 16).log
+            log = scored(context := int(short[1]) // 32 * 16 or 16)
         final = re.search(r"Final estimate: PPL = ([\d.]+)", log)
         chunks = re.search(r"over (\d+) chunks", log)
         if not (final and chunks):
@@ -165,12 +168,15 @@ class Engine:
         return self._run(Path(program), [*test, "--output-format", "jsonl"])
 
     def _run(self, program: Path, test: Sequence[object]) -> _Ran:
-        ran = self._output(program, ["-v", *test])
+        ran = self._output(program, ["-v", *test], r"\{.*\}")
         if not (rows := re.findall(r"\{.*\}", ran.printed)):
             raise ProgramError(f"{program.name} failed: {_cause(ran.log)}")
         return replace(ran, row=json.loads(rows[-1]))
 
-    def _output(self, program: Path, test: Sequence[object], check: bool = True) -> _Ran:
+    def _output(
+        self, program: Path, test: Sequence[object], end: str, check: bool = True, tried: int = 1
+    ) -> _Ran:
+        """Again if `end` is missing: on a busy core, it can exit before its log is written."""
         with TemporaryFile() as stdout, TemporaryFile() as stderr:
             command = [str(program), *self._options, *map(str, test)]
             tie = self._tie_child
@@ -184,6 +190,8 @@ class Engine:
         if process.returncode and check:
             cause = _cause(log) or f"exit status {process.returncode}"
             raise ProgramError(f"{program.name} failed: {cause}")
+        if not (process.returncode or re.search(end, printed + log)) and tried < _TRIES:
+            return self._output(program, test, end, check, tried + 1)
         return _Ran({}, printed, printed + log, peak_bytes, cpu_s)
 
 

@@ -13,19 +13,11 @@ from tests.support.browsing import (
     sign_in,
 )
 from tests.support.ornn_reports import ornn_report
-from tests.support.serving import a_node, a_run, on_week, serving_cleanly
+from tests.support.serving import a_node, a_run, on_week
 
 pytestmark = pytest.mark.slow
 
 PHONE = {"width": 360, "height": 700}
-
-
-@pytest.fixture(scope="module")
-def server(new_database, tmp_path_factory):
-    with serving_cleanly(
-        new_database(), tmp_path_factory.mktemp("log"), "--rate-limit=0"
-    ) as served:
-        yield served
 
 
 @pytest.fixture

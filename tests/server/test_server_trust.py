@@ -15,7 +15,7 @@ from alembic.config import Config
 from jido.server import database, intake, tables
 from jido.server.archive import Archive, Query
 from tests.support.rigs import DATA
-from tests.support.serving import a_node, a_run, serving_cleanly, stand_in_node
+from tests.support.serving import a_node, a_run, stand_in_node
 from tests.support.uploads import at, uploaded
 
 HONEST = sorted(
@@ -81,14 +81,6 @@ def one_of_each_field(document):
     """The last, since the first case of a task is only its own baseline."""
     paths = derived_leaves(document)
     return list({tuple(k for k in path if isinstance(k, str)): path for path in paths}.values())
-
-
-@pytest.fixture(scope="module")
-def server(new_database, tmp_path_factory):
-    with serving_cleanly(
-        new_database(), tmp_path_factory.mktemp("log"), "--rate-limit=0"
-    ) as served:
-        yield served
 
 
 @pytest.fixture

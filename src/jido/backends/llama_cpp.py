@@ -24,6 +24,7 @@ _FEATURES = (
 )
 _CHUNK_TOKENS, _MOST_CHUNKS = 512, 20
 _TRIES = 5
+_ROW = r"\{.*\}"
 _AGAINST_BASE = {
     "perplexity": r"Mean PPL\(Q\) *: *([\d.]+)",
     "kl_divergence": r"Mean +KLD: *(-?[\d.]+)",
@@ -168,8 +169,8 @@ class Engine:
         return self._run(Path(program), [*test, "--output-format", "jsonl"])
 
     def _run(self, program: Path, test: Sequence[object]) -> _Ran:
-        ran = self._output(program, ["-v", *test], r"\{.*\}")
-        if not (rows := re.findall(r"\{.*\}", ran.printed)):
+        ran = self._output(program, ["-v", *test], _ROW)
+        if not (rows := re.findall(_ROW, ran.printed)):
             raise ProgramError(f"{program.name} failed: {_cause(ran.log)}")
         return replace(ran, row=json.loads(rows[-1]))
 

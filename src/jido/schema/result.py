@@ -120,7 +120,13 @@ class Case(Record):
     """The time that a call was expected to take, where that is why the case was skipped."""
     timing: Timing | None = None
     clock_timing: Timing | None = None
-    """By the synchronised clock, where `timing` is by the device's own events."""
+    """The call time, by the host's clock, where `timing` is by the device's own."""
+    kernels: list[str] = []
+    """The names of the kernels, copies and fills that its timed calls ran on a GPU."""
+    held_clock_mhz: Positive | None = None
+    """The GPU's clock while it was timed."""
+    sustained_s: Positive | None = None
+    """The time of one call among calls back to back, once the GPU's power cap has settled."""
     tflops: float | None = None
     peak_share_pct: float | None = None
     """On a CPU, of the limit that `bound` names. On an accelerator, of the compute peak."""

@@ -1,5 +1,6 @@
 """Choosing devices, and tying a worker to one."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -90,15 +91,19 @@ def test_dtypes_follow_the_architecture(capability, newest):
     assert gpu.native_dtypes[-2:] == [newest, "int8"]
 
 
-def test_power_comes_from_the_energy_counters_steps_and_a_short_load_gives_none():
-    # 500 W, counted every 0.1 s, while the averaged reading still trails behind.
-    samples = [
-        GpuSample(at_s=tick / 50, energy_j=1000 + tick // 5 * 50, power_w=300, utilization_pct=97)
-        for tick in range(75)
-    ]
+@pytest.mark.parametrize("period_s", [0.1, 0.001])
+@pytest.mark.parametrize("seed", range(10))
+def test_half_a_second_of_the_energy_counter_gives_the_power(period_s, seed):
+    chance, at_s, samples = random.Random(seed), -5.0, []
+    phase_s = chance.uniform(0, period_s)
+    while (at_s := at_s + chance.uniform(0.02, 0.023)) < 0.5:
+        counted_s = at_s - (at_s - phase_s) % period_s
+        energy_j = 1000 + 70 * counted_s + (687 - 70) * max(counted_s, 0)
+        utilization = 100 if at_s > 0.23 else 0
+        samples.append(GpuSample(at_s, energy_j=energy_j, power_w=300, utilization_pct=utilization))
     draw = steady_draw(samples, 0.0)
-    assert (draw.power_w, draw.utilization_pct) == (pytest.approx(500), 97)
-    short = steady_draw(samples[:40], 0.0)
+    assert (draw.power_w, draw.utilization_pct) == (pytest.approx(687, rel=0.01), 100)
+    short = steady_draw([each for each in samples if each.at_s < 0.22], 0.0)
     assert (short.power_w, short.utilization_pct) == (None, None)
 
 

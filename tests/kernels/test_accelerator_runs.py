@@ -42,35 +42,38 @@ def run(cli, on_gpu, folder):
 
 def codes(case):
     """Less those that say only how long the test ran, and how busy its machine was."""
-    return {warning.code for warning in case.warnings} - {"few_samples", "contended"}
+    return {warning.code for warning in case.warnings} - {
+        "few_samples",
+        "contended",
+        "call_time_contended",
+    }
 
 
 def test_a_row_has_the_devices_time_its_memory_and_its_draw(run):
     ran = run(LARGE, dtype="fp16")
     case = ran.case
     assert (case.status, case.device, case.threads) == ("ok", "cuda:0", None)
-    assert list(case.timings) == ["device_events+cold", "wall_clock+cold"]
-    # The stand-in's own timeline: twice 1 ms from a cold cache, and none of the eviction.
-    assert case.timing.median_s == pytest.approx(0.002, rel=0.01)
+    assert list(case.timings) == ["cupti+clean+rested", "wall_clock+clean+rested"]
+    assert case.timing.median_s == pytest.approx(0.001, rel=0.01)
     assert case.clock_timing.median_s > case.timing.median_s
     assert case.peak_share_pct == pytest.approx(100 * case.tflops / 989.4, abs=0.01)
     assert case.peak_memory_bytes == 3 * 2 * 1024**2
-    assert (case.gpu_utilization_pct, case.power_w, case.gpu_clock_mhz) == (100, 600, 1755)
-    assert case.energy_j >= 600 * 0.001
+    assert case.gpu_utilization_pct > 90
+    assert min(case.power_w, case.energy_j, case.gpu_clock_mhz, case.sustained_s) > 0
     assert "cuda:0 NVIDIA H100 80GB HBM3" in ran.stdout
-    assert "Timed by the device's events, with a cold cache." in ran.stdout
+    assert "Kernel time, with a cold cache" in ran.stdout
 
 
 @pytest.mark.parametrize(
     ("options", "method", "kernel_s"),
     [
-        ((), "device_events+graph+cold", 2e-5),
+        ((), "device_events+graph+clean+rested", 1.33e-5),
         (("--warm-cache",), "device_events+graph", 1e-5),
-        (("--graph=off",), "device_events+cold", 2e-5),
+        (("--graph=off",), "device_events+clean+rested", 1.33e-5),
     ],
 )
-def test_launching_stays_out_of_a_tiny_kernels_time(run, options, method, kernel_s):
-    case = run(SMALL, *QUICK, *options, kernel_s=1e-5, launch_s=2e-4).case
+def test_events_leave_launching_out_of_a_tiny_kernels_time(run, options, method, kernel_s):
+    case = run(SMALL, *QUICK, *options, kernel_s=1e-5, launch_s=2e-4, cupti="refused").case
     assert case.timing.method == method
     assert case.timing.median_s == pytest.approx(kernel_s, rel=0.1)
     assert case.clock_timing.median_s > 2e-4
@@ -78,8 +81,8 @@ def test_launching_stays_out_of_a_tiny_kernels_time(run, options, method, kernel
 
 
 def test_a_failed_capture_costs_only_the_graph(run):
-    case = run(SMALL, *QUICK, no_graphs=1).case
-    assert (case.status, case.timing.method) == ("ok", "device_events+cold")
+    case = run(SMALL, *QUICK, "--graph=on", no_graphs=1).case
+    assert (case.status, case.timing.method) == ("ok", "device_events+clean+rested")
     assert codes(case) == {"no_graph"}
 
 
@@ -177,8 +180,8 @@ def test_two_runs_compare_their_one_gpu_and_by_one_method(run, cli):
     (case,) = jido.compare("a.json", "b.json").cases
     assert case.ratio == pytest.approx(2, rel=0.01)
     assert "on cuda:1" in cli("compare", "a.json", "b.json").stdout
-    run(SMALL, *QUICK, "--graph=off", to="c.json")
-    assert "wall_clock+cold" in jido.compare("a.json", "c.json").cases[0].note
+    run(SMALL, *QUICK, "--graph=on", to="c.json")
+    assert "call time" in jido.compare("a.json", "c.json").cases[0].note
     run(SMALL, *QUICK, "--warm-cache", to="d.json")
     assert jido.compare("a.json", "d.json").cases == []
 

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 import jido
-from tests.support.rigs import DATA, ROOT
+from tests.support.rigs import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,7 @@ def too_large(a, b): return torch.zeros(2000, 2000)
 @pytest.fixture
 def run(cli, on_gpu, folder):
     def go(*arguments, code=0, **standin):
-        variables = {**on_gpu(**standin), "PYTHONPATH": str(DATA / "standin_cuda")}
+        variables = on_gpu(frameworks=True, **standin)
         done = cli("run", *QUICK, *arguments, env=variables, code=code)
         return jido.load("a.json").results, " ".join(done.stderr.split())
 

@@ -40,7 +40,7 @@ def test_each_precision_is_the_one_named():
     assert not any(case.failed for case in result.results)
     assert result.results[0].error.relative < DTYPES["fp32"].tolerance
     for case in (case for case in result.results if case.status == "ok"):
-        assert (case.compute_dtype, case.timing.method) == (case.dtype, "device_events+cold")
+        assert (case.compute_dtype, case.timing.method) == (case.dtype, "cupti+clean+rested")
 
 
 def test_a_row_has_every_figure():
@@ -48,10 +48,12 @@ def test_a_row_has_every_figure():
     tiny, large = jido.run(
         backend="pytorch", shape=shapes, dtype="fp16", device="cuda:0", save=False
     ).results
-    assert tiny.timing.method == "device_events+graph+cold"
+    assert tiny.timing.method == "cupti+clean+rested"
+    assert tiny.kernels
+    assert tiny.timing.median_s < tiny.clock_timing.median_s
     assert large.peak_memory_bytes >= 3 * 2 * 4096**2
     assert large.gpu_utilization_pct > 90
-    assert min(large.power_w, large.energy_j, large.gpu_clock_mhz) > 0
+    assert min(large.power_w, large.energy_j, large.held_clock_mhz, large.sustained_s) > 0
 
 
 def test_running_out_of_memory_and_a_lost_device_are_rows(tmp_path):

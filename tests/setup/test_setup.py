@@ -34,6 +34,8 @@ def nvidia(capability, cuda):
         (nvidia("7.0", "13.0"), "triton", "--torch-backend cu126"),
         (nvidia("12.0", "12.8"), "pytorch", "--torch-backend cu128"),
         (nvidia("9.0", "13.0"), "tensorrt", "tensorrt-cu13"),
+        (nvidia("9.0", "13.0"), "tensorrt", "'nvidia-cuda-cupti>=13,<14'"),
+        (nvidia("9.0", "12.4"), "onnxruntime", "nvidia-cuda-cupti-cu12"),
         (nvidia("9.0", "13.0"), "llama.cpp", "CMAKE_ARGS=-DGGML_CUDA=ON"),
         (Device(vendor="amd"), "jax", "jax[rocm7-local]"),
         (Device(vendor="amd", state="no_driver"), "pytorch", "--torch-backend cpu"),

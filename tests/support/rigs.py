@@ -1,6 +1,7 @@
 """Paths, programs and stand-in libraries that tests of every package use."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,13 +26,30 @@ JIDO = [sys.executable, "-m", "jido"]
 H100 = "NVIDIA H100 80GB HBM3|1b|2330|81559|9|0|132|128|1980|1980|2619|5120|16|0|0"
 
 
+def packaged(package, name):
+    return next(each for each in files(package) if each.name == name).locate()
+
+
 def build_libraries(folder):
-    headers = {"nvidia-nvml-dev": "nvml.h", "nvidia-cuda-runtime": "cuda.h"}
-    found = (x for package, name in headers.items() for x in files(package) if x.name == name)
-    includes = [f"-I{header.locate().parent}" for header in found]
-    build = ["gcc", "-O1", "-shared", "-fPIC", "-w", *includes, DATA / "nvidia_standin.c"]
-    subprocess.run([*build, "-o", folder / "libnvidia-ml.so.1"], check=True)
+    """The driver's two, and CUPTI where its wheel would put it."""
+    activity = packaged("nvidia-cuda-cupti", "cupti_activity.h")
+    headers = [packaged("nvidia-nvml-dev", "nvml.h"), packaged("nvidia-cuda-runtime", "cuda.h")]
+    build = [
+        "gcc",
+        "-O1",
+        "-shared",
+        "-fPIC",
+        "-w",
+        *(f"-I{x.parent}" for x in (*headers, activity)),
+    ]
+    driver = [DATA / "nvidia_standin.c", "-lm", "-o", folder / "libnvidia-ml.so.1"]
+    subprocess.run([*build, *driver], check=True)
     shutil.copy(folder / "libnvidia-ml.so.1", folder / "libcuda.so.1")
+    for macro, kind in (("KERNEL", "Kernel"), ("COPY", "Memcpy"), ("FILL", "Memset")):
+        versions = re.findall(rf"}} CUpti_Activity{kind}(\d+);", activity.read_text())
+        build.append(f"-D{macro}_RECORD=CUpti_Activity{kind}{max(map(int, versions))}")
+    (wheel := folder / "nvidia/cu13/lib").mkdir(parents=True)
+    subprocess.run([*build, DATA / "cupti_standin.c", "-o", wheel / "libcupti.so.13"], check=True)
     return folder
 
 

@@ -1,5 +1,7 @@
 """The variables that give a command a stand-in GPU."""
 
+import os
+
 import pytest
 
 from tests.support.rigs import DATA, H100
@@ -7,10 +9,12 @@ from tests.support.rigs import DATA, H100
 
 @pytest.fixture
 def on_gpu(libraries, folder):
-    def variables(gpus=H100, **standin):
+    def variables(gpus=H100, frameworks=False, **standin):
+        """With `frameworks`, the CPU builds of PyTorch and JAX take that GPU for real."""
+        folders = [libraries, DATA / "standin_modules", *[DATA / "standin_cuda"] * frameworks]
         return {
             "LD_LIBRARY_PATH": str(libraries),
-            "PYTHONPATH": str(DATA / "standin_modules"),
+            "PYTHONPATH": os.pathsep.join(map(str, folders)),
             "JIDO_HOME": str(folder / "home"),
             "STANDIN_GPUS": gpus,
             "STANDIN_CUDA": "01"[: gpus.count(";") + 1],

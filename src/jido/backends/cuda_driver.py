@@ -43,17 +43,17 @@ def _check(library: Any, name: str, *arguments: Any) -> None:
         raise RuntimeError(f"{name} failed: {(text.value or b'').decode()} (error {code})")
 
 
-def _call(name: str, *arguments: Any) -> None:
+def call(name: str, *arguments: Any) -> None:
     _check(_library(), name, *arguments)
 
 
 def synchronize() -> None:
-    _call("cuCtxSynchronize")
+    call("cuCtxSynchronize")
 
 
 def _used_bytes() -> int:
     free, total = c_size_t(), c_size_t()
-    _call("cuMemGetInfo_v2", byref(free), byref(total))
+    call("cuMemGetInfo_v2", byref(free), byref(total))
     return total.value - free.value
 
 
@@ -63,13 +63,13 @@ ALLOCATOR = Allocator(_used_bytes)
 
 def _allocate(owner: object, size: int) -> int:
     pointer = c_uint64()
-    _call("cuMemAlloc_v2", byref(pointer), c_size_t(size))
+    call("cuMemAlloc_v2", byref(pointer), c_size_t(size))
     weakref.finalize(owner, _library().cuMemFree_v2, pointer)
     return pointer.value
 
 
 def _copy_from_host(target: int, host: Array) -> None:
-    _call("cuMemcpyHtoD_v2", c_uint64(target), c_void_p(host.ctypes.data), c_size_t(host.nbytes))
+    call("cuMemcpyHtoD_v2", c_uint64(target), c_void_p(host.ctypes.data), c_size_t(host.nbytes))
     synchronize()
 
 
@@ -137,7 +137,7 @@ class DeviceArray:
     def on_host(self) -> Array:
         host = np.empty(self.stored_shape, self.dtype)
         target, size = c_void_p(host.ctypes.data), c_size_t(host.nbytes)
-        _call("cuMemcpyDtoH_v2", target, c_uint64(self.pointer), size)
+        call("cuMemcpyDtoH_v2", target, c_uint64(self.pointer), size)
         return host.transpose(self.axes) if self.axes else host
 
     def rolled(self, shift: int) -> "DeviceArray":
@@ -152,7 +152,7 @@ class DeviceArray:
 def _copy_on_device(target: int, source: int, size: int) -> None:
     if size:
         synchronize()
-        _call("cuMemcpyDtoD_v2", c_uint64(target), c_uint64(source), c_size_t(size))
+        call("cuMemcpyDtoD_v2", c_uint64(target), c_uint64(source), c_size_t(size))
         synchronize()
 
 
@@ -167,17 +167,17 @@ class IpcBuffer:
         self.size, handle = size, _IpcHandle()
         if key is None:
             self._pointer = _allocate(self, math.ceil(size / _IPC_BLOCK_BYTES) * _IPC_BLOCK_BYTES)
-            _call("cuIpcGetMemHandle", byref(handle), c_uint64(self._pointer))
+            call("cuIpcGetMemHandle", byref(handle), c_uint64(self._pointer))
         else:
             pointer, handle = c_uint64(), _IpcHandle.from_buffer_copy(bytes.fromhex(key))
-            _call("cuIpcOpenMemHandle_v2", byref(pointer), handle, _IPC_LAZY_PEER_ACCESS)
+            call("cuIpcOpenMemHandle_v2", byref(pointer), handle, _IPC_LAZY_PEER_ACCESS)
             self._pointer = pointer.value
         self.key = bytes(handle).hex()
 
     def close(self) -> None:
         """In a process that opened it."""
         synchronize()
-        _call("cuIpcCloseMemHandle", c_uint64(self._pointer))
+        call("cuIpcCloseMemHandle", c_uint64(self._pointer))
 
     def array(self, offset: int, shape: Sequence[int], dtype: str) -> DeviceArray:
         return DeviceArray(self._pointer + offset, tuple(shape), np.dtype(dtype), self)
@@ -191,45 +191,43 @@ class IpcBuffer:
     def clear(self, size: int) -> None:
         ones, words = ctypes.c_uint(0xFFFFFFFF), c_size_t(size // 4)
         synchronize()
-        _call("cuMemsetD32Async", c_uint64(self._pointer), ones, words, c_void_p())
+        call("cuMemsetD32Async", c_uint64(self._pointer), ones, words, c_void_p())
         synchronize()
 
 
 class CudaQueue:
-    def __init__(self, flush_bytes: int) -> None:
+    def __init__(self) -> None:
         self.stream = c_void_p()
-        _call("cuStreamCreate", byref(self.stream), 0)
+        call("cuStreamCreate", byref(self.stream), 0)
         self._events: list[c_void_p] = []
-        self._words = c_size_t(flush_bytes // 4)
-        self._scratch = c_uint64(_allocate(self, flush_bytes) if flush_bytes else 0)
 
     def record(self, event: int) -> None:
         while len(self._events) <= event:
             self._events.append(c_void_p())
-            _call("cuEventCreate", byref(self._events[-1]), 0)
-        _call("cuEventRecord", self._events[event], self.stream)
+            call("cuEventCreate", byref(self._events[-1]), 0)
+        call("cuEventRecord", self._events[event], self.stream)
 
     def between_s(self, start: int, end: int) -> float:
         milliseconds = ctypes.c_float()
-        _call("cuEventElapsedTime", byref(milliseconds), self._events[start], self._events[end])
+        call("cuEventElapsedTime", byref(milliseconds), self._events[start], self._events[end])
         return milliseconds.value / 1e3
 
     def evict(self) -> None:
-        _call("cuMemsetD32Async", self._scratch, 0, self._words, self.stream)
+        raise NotImplementedError("a CudaCache empties the cache")
 
     def drain(self) -> None:
         synchronize()
 
     def capture(self, launch: Launch) -> Launch:
         graph, executable = c_void_p(), c_void_p()
-        _call("cuStreamBeginCapture_v2", self.stream, _CAPTURE_THREAD_LOCAL)
+        call("cuStreamBeginCapture_v2", self.stream, _CAPTURE_THREAD_LOCAL)
         result = launch()
-        _call("cuStreamEndCapture", self.stream, byref(graph))
-        _call("cuGraphInstantiateWithFlags", byref(executable), graph, c_uint64(0))
-        _call("cuGraphDestroy", graph)
+        call("cuStreamEndCapture", self.stream, byref(graph))
+        call("cuGraphInstantiateWithFlags", byref(executable), graph, c_uint64(0))
+        call("cuGraphDestroy", graph)
 
         def replay() -> Any:
-            _call("cuGraphLaunch", executable, self.stream)
+            call("cuGraphLaunch", executable, self.stream)
             return result
 
         weakref.finalize(replay, _library().cuGraphExecDestroy, executable)

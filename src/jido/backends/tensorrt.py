@@ -97,7 +97,7 @@ class Adapter:
             raise RuntimeError(f"TensorRT {self.version} is too old; jido needs 10 or later")
         self.target = target
         self.dtypes = target.offered(ELEMENT_TYPES)
-        self._queue = CudaQueue(target.flush_bytes)
+        self._queue = CudaQueue()
         self.accelerator = Accelerator(cuda_driver.ALLOCATOR, self._queue)
         self._logger = _Logger()
         self._runtime = trt.Runtime(self._logger)

@@ -1,7 +1,7 @@
 """PyTorch's accelerators: CUDA, ROCm (which it also calls cuda), XPU and MPS."""
 
 import os
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,12 @@ class TorchQueue:
     def __init__(self, device: Any, flush_bytes: int) -> None:
         self._module = getattr(torch, device.type)
         self._events: list[Any] = []
-        self._scratch = torch.empty(flush_bytes // 4, dtype=torch.int32, device=device)
+        self._device, self._flush_bytes = device, flush_bytes
+        self._elapsed_ms = self._module.Event.elapsed_time  # Before a user's code can replace it.
+
+    @cached_property
+    def _scratch(self) -> Any:
+        return torch.empty(self._flush_bytes // 4, dtype=torch.int32, device=self._device)
 
     def record(self, event: int) -> None:
         while len(self._events) <= event:
@@ -28,7 +33,7 @@ class TorchQueue:
         self._events[event].record()
 
     def between_s(self, start: int, end: int) -> float:
-        return float(self._events[start].elapsed_time(self._events[end])) / 1e3
+        return float(self._elapsed_ms(self._events[start], self._events[end])) / 1e3
 
     def evict(self) -> None:
         self._scratch.zero_()

@@ -30,6 +30,7 @@ _PATH = re.compile(
 _CHECKS = ("pre-flight", "post-flight")
 _OWN_NOTICES = re.compile(
     "contended|few_samples|drift|near_empty_call|above_ceiling|oversubscribed|partly_measured"
+    "|call_time_contended|host_work|no_kernels"
     "|printed|output_converted|events_missed_work|wrong_elsewhere|host_copies|unchecked|weak_check"
     "|slow_build|no_original|random_calibration|large_error|low_agreement|profiler_overhead"
     "|budget|needs_inputs|thin_margin|no_batch|first_step|not_listed|no_driver|no_runtime"
@@ -58,6 +59,8 @@ def scrub_result(document: dict[str, Any], result: Result) -> dict[str, Any]:
     for case in clean.get("results", ()):
         if case.get("mode") == "external":  # The program's own words.
             case["implementation"] = None
+        if case.get("kernels") and (case.get("mode") == "custom" or not case.get("built_in")):
+            case["kernels"] = []
     if result.qualification:
         _retell(clean["qualification"], Result.model_validate(clean))
     return clean

@@ -167,9 +167,9 @@ class RunOptions(GateOptions):
     )
     warm_cache: Switch = switch("Do not empty a GPU's cache before each call.")
     graph: Annotated[Graph | None, read_by(values.one_of, get_args(Graph), _ON_OFF)] = option(
-        "WHEN", "Replay GPU calls as graphs: auto, on or off."
+        "WHEN", "Time GPU calls as graph replays, by events: on, off, or auto where CUPTI fails."
     )
-    no_power: Switch = switch("Skip the pass that reads a GPU's power and utilisation.")
+    no_power: Switch = switch("Skip the pass that reads a GPU's power and sustained rate.")
     check_only: Switch = switch("Check the answers without timing.")
 
     @model_validator(mode="after")

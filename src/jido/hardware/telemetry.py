@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import median
+from statistics import fmean, median
 
 from jido.hardware.host import probe_command
 
@@ -17,10 +17,10 @@ THERMAL_SLOWDOWN = 0x20 | 0x40
 HARDWARE_SLOWDOWN = 0x8 | 0x80
 POWER_CAP = 0x4
 
-# NVML averages power and utilisation over as much as the last second.
-_AVERAGED_S = 1.0
-_RAMP_S = 0.25
-_LEAST_ENERGY_SPAN_S = 0.75
+RAMP_S = 0.25
+"""After a load has begun, until an H100's clock and utilisation show it."""
+_ENERGY_RAMP_S = 0.1
+_LEAST_ENERGY_SPAN_S = 0.15
 
 
 @dataclass(frozen=True)
@@ -104,30 +104,39 @@ class Draw:
 
 
 def steady_draw(samples: Sequence[GpuSample], began_s: float) -> Draw:
-    """From the samples taken during a load, less those that still show the time before it."""
-    ramped = [sample for sample in samples if sample.at_s >= began_s + _RAMP_S]
-    settled = [sample for sample in samples if sample.at_s >= began_s + _AVERAGED_S]
+    """Of a load that went on until the last sample. Earlier ones show how the counter moves."""
+    settled = [sample for sample in samples if sample.at_s >= began_s + RAMP_S]
     return Draw(
-        utilization_pct=_typical(sample.utilization_pct for sample in settled),
-        power_w=_power_from_energy(ramped) or _typical(sample.power_w for sample in settled),
-        clock_mhz=_typical(sample.clock_mhz for sample in ramped),
-        memory_clock_mhz=_typical(sample.memory_clock_mhz for sample in ramped),
-        temperature_c=_typical(sample.temperature_c for sample in settled),
+        utilization_pct=typical(sample.utilization_pct for sample in settled),
+        power_w=_power_from_energy(samples, began_s + _ENERGY_RAMP_S),
+        clock_mhz=typical(sample.clock_mhz for sample in settled),
+        memory_clock_mhz=typical(sample.memory_clock_mhz for sample in settled),
+        temperature_c=typical(sample.temperature_c for sample in settled),
     )
 
 
-def _typical(values: Iterable[float | None]) -> float | None:
+def typical(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return median(known) if len(known) >= 3 else None
 
 
-def _power_from_energy(samples: Sequence[GpuSample]) -> float | None:
-    """The counter moves in steps of up to 0.1 s, so only the moments when it moved are used."""
-    steps = [
+def _power_from_energy(samples: Sequence[GpuSample], since_s: float) -> float | None:
+    """NVML's own reading of power takes a second to rise.
+
+    The counter may move only every 0.1 s, and each move is seen up to a sample late. So the time
+    between two moves is taken as a whole number of the counter's periods.
+    """
+    moves = [
         (now.at_s, now.energy_j)
         for then, now in pairwise(samples)
         if now.energy_j and then.energy_j and now.energy_j > then.energy_j
     ]
-    if not steps or steps[-1][0] - steps[0][0] < _LEAST_ENERGY_SPAN_S:
+    loaded = [move for move in moves if move[0] >= since_s]
+    if not loaded or (span_s := loaded[-1][0] - loaded[0][0]) < _LEAST_ENERGY_SPAN_S:
         return None
-    return (steps[-1][1] - steps[0][1]) / (steps[-1][0] - steps[0][0])
+    if len(moves) < len(samples) / 2:
+        gaps_s = [later[0] - move[0] for move, later in pairwise(moves)]
+        usual_s = median(gaps_s)
+        period_s = fmean(gap for gap in gaps_s if gap < 1.5 * usual_s)
+        span_s = max(round(span_s / period_s), 1) * period_s
+    return (loaded[-1][1] - loaded[0][1]) / span_s

@@ -20,11 +20,13 @@ _LOST_SHARE = 0.03
 _SOME_CORES = 0.1
 _CROWDED_SHARE = 0.25
 _HISTORY_S = 2.0
-_CAUSES = {
+_HOST_CAUSES = {
     "run_queue_wait": "other processes were using the cores. Stop them, or use fewer --threads",
     "other_processes": "other processes were using the cores. Stop them, or use fewer --threads",
     "steal_time": "the hypervisor gave the cores to other guests. Try later, or a dedicated host",
     "cgroup_throttling": "the CPU quota ran out. Raise the quota, or use fewer --threads",
+}
+DEVICE_CAUSES = {
     "thermal_slowdown": "the GPU slowed down for heat. Check its cooling",
     "hardware_slowdown": "the GPU's hardware cut its clock. Check its power supply and cooling",
     "other_tenant": "another process was on the GPU. Stop it, or choose another --device",
@@ -71,7 +73,8 @@ def disturbance(
 
 
 def contended(what: str, reason: str) -> Notice:
-    message = f"{what} disturbed, so the time may be too high: {_CAUSES[reason]}."
+    cause = (_HOST_CAUSES | DEVICE_CAUSES)[reason]
+    message = f"{what} disturbed, so the time may be too high: {cause}."
     return Notice(code="contended", message=message)
 
 

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from jido.analysis.stats import summarize
-from jido.harness.disturbance import Evidence, contended
+from jido.harness.disturbance import DEVICE_CAUSES, Evidence, contended
 from jido.schema.record import Notice
 from jido.schema.result import Round, Timing
 from jido.timing.blocks import Block, calls_per_sample
@@ -34,6 +34,9 @@ class Rhythm:
 CPU_RHYTHM = Rhythm(0.022, (0.002, 0.005), 60, batches_calls=True)
 # A GPU's clock takes longer to follow its load. 25 ms is also `triton.testing.do_bench`'s warm-up.
 DEVICE_RHYTHM = Rhythm(0.025, (0.025, 0.025), 30, batches_calls=False)
+# Rested calls keep a GPU's clock where it is, and each takes six times its length with the rests
+# and the second series.
+RESTED_RHYTHM = Rhythm(0.005, (0.002, 0.002), 30, batches_calls=False)
 
 TimeBlock = Callable[[int, int, int, float], Block | None]
 """From process, samples, calls per sample and settling time; None once the case has failed."""
@@ -51,10 +54,12 @@ class Sampler:
     """Its share of the task's time, counted in clean blocks."""
     rhythm: Rhythm = CPU_RHYTHM
     least_rounds: int = MIN_ROUNDS
+    ignores_host: bool = False
+    """Its samples are kernel times, which a busy host does not change."""
     failed: bool = False
     rounds: list[Round] = field(default_factory=list)
     clock_samples_s: list[list[float]] = field(default_factory=list)
-    """For each round, where `rounds` holds the times of a device's events."""
+    """For each round, where `rounds` holds the times by a device's own clock."""
     token_samples_s: list[list[float]] = field(default_factory=list)
     """For each round, where `rounds` holds the times of a language model's prompt."""
     evidence: list[Evidence] = field(default_factory=list)
@@ -64,6 +69,7 @@ class Sampler:
         self.calls = calls_per_sample(self.per_call_s) if batched else 1
         self._process: int | None = None
         self._share, self._pass_began = 1.0, 0
+        self._disturbances: dict[int, str | None] = {}
 
     def begin_pass(self, process: int, number: int, passes: int) -> None:
         """From now on its rounds are that process's, up to this pass's share of every limit."""
@@ -124,7 +130,7 @@ class Sampler:
         if block.token_samples_s:
             self.token_samples_s.append(_rounded(block.token_samples_s))
         self.rounds.append(Round(round=number, process=process, samples_s=samples))
-        self.per_call_s = min(self.per_call_s, median(samples))
+        self.per_call_s = min(self.per_call_s, median(block.clock_samples_s or samples))
         return block
 
     def _samples(self) -> int:
@@ -140,6 +146,11 @@ class Sampler:
             return 0.0  # A cold start is lost in so long a call.
         least, most = self.rhythm.settle_range_s
         return min(max(_SETTLE_CALLS * self.per_call_s, least), most)
+
+    def note(self, entry: Round, disturbance: str | None) -> None:
+        self._disturbances[entry.round] = disturbance
+        matters = disturbance in DEVICE_CAUSES or not self.ignores_host
+        entry.dropped_reason = disturbance if matters else None
 
     def close(self) -> Notice | None:
         """Settle which rounds count. With too few clean ones all count, under a warning."""
@@ -160,6 +171,13 @@ class Sampler:
         """A copy to close, while this one goes on."""
         other = copy(self)
         other.rounds = [entry.model_copy() for entry in self.rounds]
+        return other
+
+    def of_call_times(self) -> "Sampler":
+        """A copy to close, whose samples are those of the host's clock."""
+        other = self.snapshot()
+        for entry, samples_s in zip(other.rounds, self.clock_samples_s, strict=True):
+            entry.samples_s, entry.dropped_reason = samples_s, self._disturbances.get(entry.round)
         return other
 
     def timing(self, series: list[list[float]] | None = None, **facts: Any) -> Timing:

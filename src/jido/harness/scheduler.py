@@ -111,7 +111,7 @@ def _judge_recent(sampler: Sampler, watch: Watch, threads: int, since_s: float) 
     for entry, seen in zip(reversed(sampler.rounds), reversed(sampler.evidence), strict=True):
         if not watch.remembers(seen):
             return
-        entry.dropped_reason = watch.judge(seen, threads)
+        sampler.note(entry, watch.judge(seen, threads))
         if seen.after.at_s + MARGIN_S < since_s:
             return
 

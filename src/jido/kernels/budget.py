@@ -9,7 +9,7 @@ from jido.harness.scheduler import TimeLeft
 from jido.schema.settings import Settings
 
 BUDGET_SPENT = "the budget was spent; raise --budget, or go on with --resume"
-SOLO_S = 1.5
+SOLO_S = 0.5
 
 _DEFAULT_S = 56.0
 _DEFAULT_CASES = 180

@@ -15,6 +15,7 @@ from jido.harness.pool import Pool
 from jido.harness.process import Failure, Worker
 from jido.harness.reference import Workload
 from jido.kernels.budget import too_many_calls
+from jido.kernels.device_clock import DeviceClock
 from jido.ops import Problem, is_built_in
 from jido.schema.result import Case
 from jido.schema.settings import DEFAULT_TIMEOUT_S, Settings
@@ -77,9 +78,7 @@ class CaseRun:
         self.warmup_calls = 0
         self.printed = False
         self.interleaved = True
-        self.method = "wall_clock"
-        self.clock_method: str | None = None
-        """Where a device has events, and so there are two timings."""
+        self.clock = DeviceClock()
         self._slot, self._trial = next(_SLOTS), 0
         self._checking_credit_s = 0.0
         self._preparing = Message("prepare")
@@ -182,8 +181,7 @@ class CaseRun:
         return worker, precompile
 
     def call_first(self) -> None:
-        """A user's function may compile in it, and so may a device's libraries, such as MIOpen."""
-        compiles = (self.users_code or self.who.placement.device) and not self.who.command
+        compiles = self._compiles_in_first_call and not self.who.command
         call = Message("call", {"metered": self._is_metered})
         try:
             reply = self._send(call, self._compiling_limit_s) if compiles else self.ask(call)
@@ -249,8 +247,8 @@ class CaseRun:
         timeout_s, fixed = self.timeout_s, self.settings.warmup
         if fixed is not None:
             request = Message("warm_fixed", {"calls": fixed, "limit_s": timeout_s})
-        elif self.first_call_s > limit_s and not self.users_code:
-            return self.first_call_s  # A user's first call may have been mostly compiling.
+        elif self.first_call_s > limit_s and not self._compiles_in_first_call:
+            return self.first_call_s
         else:
             request = Message("warm_until_steady", {"limit_s": limit_s})
         warmed = self.ask(request, timeout_s if fixed else 0.0).fields
@@ -278,8 +276,9 @@ class CaseRun:
             with self._blaming("in a timed call on new operands"):
                 self._judge_outputs(reply)
             self.printed |= self.worker.printed_bytes > printed_bytes
-            block = Block(**reply.fields)
-            self._pay_for_checks(sum(block.samples_s) * calls, perf_counter() - began_s, checked)
+            block = self.clock.read(reply.fields)
+            timed_s = sum(block.clock_samples_s or block.samples_s) * calls
+            self._pay_for_checks(timed_s, perf_counter() - began_s, checked)
             return block
         return None
 
@@ -302,7 +301,7 @@ class CaseRun:
 
     def start_over(self) -> None:
         self.release()
-        self.found = Observed()
+        self.found, self.clock = Observed(), DeviceClock()
 
     def with_new_activations(self, kind: str, **fields: Any) -> Message:
         return self._with_activations(0 if self._trial else 1, kind, **fields)
@@ -334,6 +333,11 @@ class CaseRun:
         return self.worker.ask(request, limit_s)
 
     @property
+    def _compiles_in_first_call(self) -> bool:
+        """A user's function may, and so may a device's libraries, such as MIOpen."""
+        return self.users_code or self.who.placement.device is not None
+
+    @property
     def _is_metered(self) -> bool:
         """Metering gives freed pages back, and touching them again is slow. Once is enough."""
         return self.process == 0 or self.who.placement.device is not None
@@ -360,7 +364,7 @@ class CaseRun:
             yield
         except Failure as failure:
             reason = f"right at first, but then {when}: {failure.reason}"
-            if failure.status == "incorrect" and "+graph" in self.method:
+            if failure.status == "incorrect" and "+graph" in (self.clock.method or ""):
                 reason += "; a graph replay leaves out the host's work, so try --graph off"
             raise Failure(failure.status, reason) from failure
 

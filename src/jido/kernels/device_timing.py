@@ -11,18 +11,20 @@ from jido.harness.group import START_LIMIT_S
 from jido.harness.implementation import Implementation
 from jido.harness.pool import PROBE, Pool
 from jido.harness.process import Failure, Worker
-from jido.harness.sampler import CPU_RHYTHM, DEVICE_RHYTHM
+from jido.harness.sampler import CPU_RHYTHM, DEVICE_RHYTHM, RESTED_RHYTHM
 from jido.harness.scheduler import Scheduler
+from jido.kernels import bursts
 from jido.kernels.budget import Budget
 from jido.kernels.case_run import CaseRun, StartOver
+from jido.kernels.device_clock import no_cupti
 from jido.kernels.plan import Plan
 from jido.schema.record import Notice
-from jido.timing.device import Load
 from jido.wire import Message
 
 # By work, not by time, so that a case is timed the same way by every backend and in every run.
 _GRAPH_BELOW_FLOPS = 2e9
 _CALLS_IN_A_WARM_GRAPH = 32
+_CUPTI_S = 30.0
 
 _HOST_COPIES = Notice(
     code="host_copies",
@@ -36,12 +38,12 @@ _BLOCK = {"samples": 7, "calls": 1, "settle_s": 0.003}
 
 
 class AcceleratorTiming:
-    rhythm = DEVICE_RHYTHM
-
     def __init__(self, plan: Plan, budget: Budget, scheduler: Scheduler) -> None:
         self._plan, self._budget, self._scheduler = plan, budget, scheduler
+        self.rhythm = RESTED_RHYTHM if plan.placement.kind == "cuda" else DEVICE_RHYTHM
+        # These last for the run, since each such failure costs a worker.
         self._uncapturable: dict[Hashable, str] = {}
-        """It lasts for the run, since each failed capture costs a worker."""
+        self._without_cupti: dict[Implementation, str] = {}
 
     def fit_together(self, runs: Sequence[CaseRun]) -> bool:
         plan, placement = self._plan, self._plan.placement
@@ -57,44 +59,53 @@ class AcceleratorTiming:
         settings, kind = self._plan.settings, (run.who, run.task.problem.op.name)
         # Now, since a first call holds the autotuner's workspaces, and a graph its own pool.
         run.note_peak(run.ask(Message("peak")).fields["peak_bytes"])
-        small = run.task.problem.flops < _GRAPH_BELOW_FLOPS
-        graph = settings.graph == "on" or (settings.graph == "auto" and small)
         notices = [_HOST_COPIES] if run.built.get("copies_to_host") else []
+        recorded = self._plan.placement.kind == "cuda" and settings.graph != "on"
+        if recorded and (reason := self._cupti_fault(run)):
+            recorded = False
+            notices.append(no_cupti(reason))
+        small = run.task.problem.flops < _GRAPH_BELOW_FLOPS
+        graph = not recorded and (settings.graph == "on" or (settings.graph == "auto" and small))
         if graph and (reason := self._uncapturable.get(kind)):
             message = f"It cannot be replayed as a graph, so launching may be in its time: {reason}"
             graph = False
             notices.append(Notice(code="no_graph", message=message))
         run.found.notices += [each for each in notices if each not in run.found.notices]
         calls = _CALLS_IN_A_WARM_GRAPH if graph and small and settings.warm_cache else 1
+        arm = Message("arm", {"recorded": recorded, "graph": graph, "calls": calls})
         try:
-            armed = run.ask(Message("arm", {"graph": graph, "calls": calls}), START_LIMIT_S)
+            run.clock.arm(**run.ask(arm, START_LIMIT_S).fields)
         except Failure as failure:
             if not graph:
                 raise
             self._uncapturable[kind] = failure.reason
             raise StartOver from failure
-        run.method = armed.fields["events"] or armed.fields["clock"]
-        run.clock_method = armed.fields["events"] and armed.fields["clock"]
+
+    def _cupti_fault(self, run: CaseRun) -> str | None:
+        assert run.worker
+        if reason := self._without_cupti.get(run.who):
+            return reason
+        try:
+            fault: str | None = run.worker.ask(Message("test_cupti"), _CUPTI_S).fields["fault"]
+        except Failure as failure:
+            self._without_cupti[run.who] = failure.reason
+            raise StartOver from failure
+        return fault
 
     def after_timing(self, run: CaseRun) -> None:
-        """Run the case alone, for its power draw."""
-        solo_s = self._budget.solo_s if self._plan.reads_power(run.task) else 0.0
-        scheduler, now_s, device = self._scheduler, perf_counter(), self._plan.placement.device
-        recent, sampler = scheduler.monitor.between(now_s - 1, now_s), run.found.sampler
-        alone = recent and not scheduler.has_tenant(recent) and not run.who.command
-        if not (sampler and solo_s and alone and device and device.is_whole) or self._budget.spent:
+        if run.who.command or not (sampler := run.found.sampler):
             return
-        request = Message("keep_busy", {"seconds": solo_s, "per_call_s": sampler.per_call_s})
-        load = Load(**run.ask(request, solo_s).fields)
-        samples = scheduler.monitor.between(load.began_s, load.ended_s)
-        if scheduler.has_tenant(samples):
-            return
-        case, draw = run.named, telemetry.steady_draw(samples, load.began_s)
-        case.gpu_utilization_pct, case.gpu_temperature_c = draw.utilization_pct, draw.temperature_c
-        case.gpu_clock_mhz, case.gpu_memory_clock_mhz = draw.clock_mhz, draw.memory_clock_mhz
-        if draw.power_w:
-            case.power_w = round(draw.power_w, 1)
-            case.energy_j = draw.power_w * (load.ended_s - load.began_s) / load.calls
+        run.named.held_clock_mhz = telemetry.typical(
+            sample.clock_mhz or None
+            for seen in sampler.evidence
+            for sample in self._scheduler.monitor.between(seen.before.at_s, seen.after.at_s)
+        )
+        if sampler.rounds and (run.clock.method or run.users_code):
+            bursts.audit(run, sampler, self._scheduler)
+        solo_s, device = self._budget.solo_s, self._plan.placement.device
+        wanted = solo_s and self._plan.reads_power(run.task) and not self._budget.spent
+        if wanted and device and device.is_whole:
+            bursts.sustain(run, sampler, self._scheduler, solo_s)
 
     def calibration_gflops(self, reset: bool) -> None:
         return None

@@ -6,15 +6,11 @@ from typing import Any
 
 from jido.analysis.stats import near_empty_call
 from jido.dtypes import DTYPES
-from jido.harness.cases import build_case
-from jido.harness.sampler import Sampler
+from jido.harness.cases import Observed, build_case
 from jido.kernels.case_run import CaseRun
 from jido.kernels.user_checks import ReusedWork
 from jido.schema.record import Notice
 from jido.schema.result import Case, Result, Timing
-
-_MISSED_FACTOR = 1.5
-_MISSED_S = 5e-4
 
 _PRINTED = Notice(
     code="printed",
@@ -25,14 +21,14 @@ _CONVERTED = Notice(
     message="It returns something other than a plain array of its backend, so converting that is "
     "part of its time.",
 )
-_EVENTS_MISSED_WORK = Notice(
-    code="events_missed_work",
-    message="The device's events saw only part of each call, so the clock's time is given. The "
-    "rest ran on the host, or on another stream.",
+_CALLS_CONTENDED = Notice(
+    code="call_time_contended",
+    message="The host was busy, so the call time may be too high. The kernel time does not "
+    "depend on the host.",
 )
 _DRAW = (
     *("gpu_utilization_pct", "gpu_temperature_c", "gpu_clock_mhz", "gpu_memory_clock_mhz"),
-    *("power_w", "energy_j"),
+    *("power_w", "energy_j", "sustained_s", "held_clock_mhz"),
 )
 
 
@@ -58,11 +54,8 @@ def kernel_case(run: CaseRun, result: Result, calibration_gflops: float | None) 
         found.compile_s = run.built.get("build_s")
     if found.judgement and found.judgement.fp16_terms:
         found.notices.append(_fp16_sums(found.judgement.fp16_terms))
-    timing = by_clock = None
-    if sampler := found.end_rounds():
-        timing, by_clock, missed = _timings(run, sampler, calibration_gflops)
-        if missed:
-            found.notices.append(_EVENTS_MISSED_WORK)
+    timing, by_clock = _timings(run, found, calibration_gflops)
+    if timing:
         if run.built.get("converted"):
             found.notices.append(_CONVERTED)
         if run.printed:
@@ -75,7 +68,7 @@ def kernel_case(run: CaseRun, result: Result, calibration_gflops: float | None) 
     if reused and not case.failed:
         case = build_case(run.named, replace(found, failure=reused), machine)
     if case.timing:
-        return case.model_copy(update={"clock_timing": by_clock})
+        return case.model_copy(update={"clock_timing": by_clock, "kernels": [*run.clock.kernels]})
     return case.model_copy(update=dict.fromkeys(_DRAW))
 
 
@@ -99,15 +92,19 @@ def _widened(run: CaseRun) -> str | None:
 
 
 def _timings(
-    run: CaseRun, sampler: Sampler, calibration_gflops: float | None
-) -> tuple[Timing, Timing | None, bool]:
-    """The timing to show, the clock's if that is another, and whether events missed work."""
+    run: CaseRun, found: Observed, calibration_gflops: float | None
+) -> tuple[Timing | None, Timing | None]:
+    """The timing to show, and the call time if that is another. `found` gets their notices."""
+    clock, method, calls = run.clock, run.clock.call_method, None
+    if found.sampler and clock.method and clock.doubt:
+        found.sampler = found.sampler.of_call_times()
+        found.notices.append(clock.doubt)
+    elif found.sampler and clock.method:
+        method, calls = clock.method, found.sampler.of_call_times()
+    if not (sampler := found.end_rounds()):
+        return None, None
     facts: dict[str, Any] = {"interleaved": run.interleaved, "warmup_calls": run.warmup_calls}
-    timing = sampler.timing(method=run.method, yardstick_gflops=calibration_gflops, **facts)
-    if not run.clock_method:
-        return timing, None, False
-    by_clock = sampler.timing(sampler.clock_samples_s, method=run.clock_method, **facts)
-    # A graph's replay is checked for its answer, so it cannot have missed anything.
-    if "+graph" in run.method or by_clock.median_s < _MISSED_FACTOR * timing.median_s + _MISSED_S:
-        return timing, by_clock, False
-    return by_clock, None, True
+    timing = sampler.timing(method=method, yardstick_gflops=calibration_gflops, **facts)
+    if calls and calls.close() and all(each.code != "contended" for each in found.notices):
+        found.notices.append(_CALLS_CONTENDED)
+    return timing, calls.timing(method=clock.call_method, **facts) if calls else None

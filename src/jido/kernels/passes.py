@@ -195,6 +195,7 @@ class Passes:
             settings.iterations,
             self._budget.allowance_s(max(_MOST_SHARES * self._share_s, self._least_s(run))),
             self._device.rhythm,
+            ignores_host=run.clock.has_records,
         )
         sampler.begin_pass(0, 0, 1 if _is_brief(run) else self._passes)
         if _is_brief(run):

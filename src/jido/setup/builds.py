@@ -1,5 +1,6 @@
 """Which build of each backend suits a machine."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -21,6 +22,9 @@ TORCH_INDEXES = {
 
 _PREFERENCE = ("cuda", "rocm", "metal", "xpu")
 _ONNX = "onnx>=1.18"
+# It times the kernels. The other backends' own CUDA wheels bring it.
+_CUPTI = {"cuda 12": "nvidia-cuda-cupti-cu12", "cuda 13": "nvidia-cuda-cupti>=13,<14"}
+_WITHOUT_CUPTI = ("onnxruntime", "tensorrt", "llama.cpp")
 _GGML_OPTIONS = {"cuda": "-DGGML_CUDA=ON", "rocm": "-DGGML_HIP=ON", "metal": "-DGGML_METAL=ON"}
 _GGML_COMPILERS = {"cuda": "nvcc", "rocm": "hipcc"}
 
@@ -115,6 +119,8 @@ def choose_build(backend: str, flavour: str, machine: Machine) -> Build | None:
     if flavour not in builds:
         return None
     requirements = ("numpy>=1.24", *builds[flavour])
+    if sys.platform == "linux" and backend in _WITHOUT_CUPTI and flavour in _CUPTI:
+        requirements += (_CUPTI[flavour],)
     if backend == "llama.cpp":
         return _ggml_build(flavour, requirements)
     needs_torch = "torch" in (BACKENDS[backend].module, *BACKENDS[backend].helpers)

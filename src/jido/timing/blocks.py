@@ -81,7 +81,7 @@ class Block:
     waited_s: float | None
     """How long the process's threads were ready to run but had no core."""
     clock_samples_s: list[float] | None = None
-    """The same calls by a synchronised clock, where `samples_s` come from device events."""
+    """The same calls by a synchronised clock, where `samples_s` come from a device's own."""
     token_samples_s: list[float] | None = None
     """One step of generation, where `samples_s` are a language model's times for its prompt."""
 

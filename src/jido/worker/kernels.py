@@ -11,7 +11,9 @@ import numpy as np
 
 from jido.backends import plugins
 from jido.backends.adapter import Adapter, Declined, NoDevice, Program, Target, Tracing, calling
-from jido.backends.cuda_driver import CudaQueue, DeviceArray
+from jido.backends.cuda_cache import CudaCache
+from jido.backends.cuda_driver import DeviceArray, synchronize
+from jido.backends.cupti import Cupti, NoCupti, working_cupti
 from jido.dtypes import WHOLE_TYPES
 from jido.ops import Problem
 from jido.ops.lookup import problem_in
@@ -78,7 +80,9 @@ class KernelServer:
         self.kernel_file: str | None = None
         self.user_file: str | None = None
         self.program: ExternalProgram | None = None
-        self.cache: device.Queue | None = None
+        self.cache: CudaCache | None = None
+        self._cupti: Cupti | None = None
+        self._recording: device.Recording | None = None
         self.slots: dict[int, _Slot] = {}
         """By the `slot` that requests name."""
         self._cases_are_frozen = False
@@ -99,7 +103,7 @@ class KernelServer:
         # Only CUDA has a way to empty the cache that serves every framework. Elsewhere the
         # clock stays warm for all, so that their times can be compared.
         if self.target.device == "cuda" and self.adapter.accelerator:
-            self.cache = self.adapter.accelerator.queue or CudaQueue(self.target.flush_bytes)
+            self.cache = CudaCache(self.target.flush_bytes)
         fields = {"version": str(self.adapter.version), "dtypes": list(self.adapter.dtypes)}
         accelerator = self.adapter.accelerator
         traits = {
@@ -206,6 +210,15 @@ class KernelServer:
             case.feed(slot.arrays("activations"))
         return slot
 
+    def test_cupti(self, request: Message) -> Message:
+        """Before each case, since an earlier one may have started a profiler."""
+        assert self.cache
+        try:
+            self._cupti = working_cupti(self.cache)
+        except NoCupti as error:
+            return Message("ok", {"fault": str(error)})
+        return Message("ok", {"fault": None})
+
     def arm(self, request: Message) -> Message:
         case, cold = self._slot(request).case, bool(self.target.flush_bytes)
         return Message("ok", case.arm(self.cache, cold, **request.fields))
@@ -302,29 +315,52 @@ class KernelServer:
         """If it is `checked`, the output of one timed call is posted."""
         slot, fields = self._slot(request), request.fields
         case, inspect = slot.case, slot.inspect if fields.pop("checked", False) else None
+        sizes = fields["samples"], fields["settle_s"]
+        if isinstance(case, LoadedCase) and case.is_recorded:
+            block, recorded = device.time_by_records(self._record(), case.timer, *sizes, inspect)
+            return slot.reply({**vars(block), "recorded": recorded})
         if isinstance(case, LoadedCase) and case.events:
-            samples, settle_s = fields["samples"], fields["settle_s"]
-            block = device.time_device_block(
-                case.events, case.plain_timer, samples, settle_s, inspect
-            )
+            block = device.time_by_events(case.events, case.timer, *sizes, inspect)
         else:
             block = blocks.time_block(case.timer, **fields, inspect=inspect)
         return slot.reply(vars(block))
 
-    def keep_busy(self, request: Message) -> Message:
-        case = self._slot(request).case
-        return Message(
-            "ok", asdict(device.keep_busy(case.events, case.plain_timer, **request.fields))
-        )
+    def start_recording(self, request: Message) -> Message:
+        """Apart from the burst, so that the parent's clock sees only that."""
+        self._recording = self._record()
+        return Message("ok")
+
+    def burst(self, request: Message) -> Message:
+        case, accelerator = self._slot(request).case, self.adapter.accelerator
+        queue = accelerator.queue if accelerator else None
+        marks = self.cache if self._recording else None
+        if marks:
+            marks.open()
+        burst = device.burst(case.plain_timer, case.events, queue, **request.fields)
+        if marks:
+            marks.close()
+        return Message("ok", asdict(burst))
+
+    def finish_recording(self, request: Message) -> Message:
+        recording, self._recording = self._recording, None
+        assert recording
+        return Message("ok", recording.finish())
+
+    def _record(self) -> device.Recording:
+        assert self._cupti
+        assert self.cache
+        return device.Recording(self._cupti, self.cache)
 
     def is_spoiled_by(self, request: Message) -> bool:
         """After a fault such as an illegal address, every later call in this process fails."""
-        if request.kind == "arm":
-            return True  # A capture that fails leaves the stream and the allocator in its middle.
+        if request.kind == "arm" or self._recording:
+            return True  # A capture or a recording that fails is left in its middle.
         accelerator = self.adapter.accelerator if hasattr(self, "adapter") else None
         try:
-            if queue := self.cache or (accelerator and accelerator.queue):
-                queue.drain()
+            if self.cache:
+                synchronize()
+            elif accelerator and accelerator.queue:
+                accelerator.queue.drain()
         except RuntimeError:
             return True
         return False

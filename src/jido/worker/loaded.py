@@ -14,7 +14,7 @@ from jido.ops import Operand, Problem
 from jido.ops.gaps import same
 from jido.ops.programs import Layout, arranged, flattened, inverse, restored
 from jido.timing.blocks import Inspect, Timer, waited_s
-from jido.timing.device import ColdTimer, EventTimer, Queue
+from jido.timing.device import Cache, EventTimer, RestedTimer, method_name
 from jido.worker.buffers import Shared
 
 
@@ -60,6 +60,7 @@ class LoadedCase:
         self._extras = [adapter.place(*extra) for extra in program.extras]
         self._in_place = {name: given[name] for name, x in self._operands.items() if x.in_place}
         self.events: EventTimer | None = None
+        self.is_recorded = False
         start = perf_counter()
         self.plain_timer = Timer(self._bound(), adapter.wait)
         self.bind_s = perf_counter() - start
@@ -73,16 +74,21 @@ class LoadedCase:
         named = self._program.implementation
         return named([*self._arrays.values(), *self._extras]) if callable(named) else named
 
-    def arm(self, cache: Queue | None, cold: bool, graph: bool, calls: int) -> dict[str, Any]:
-        """Set up an accelerator's timers, and name their methods. `cache` serves the clock."""
+    def arm(
+        self, cache: Cache | None, cold: bool, recorded: bool, graph: bool, calls: int
+    ) -> dict[str, Any]:
+        """Set up an accelerator's timers, and name their methods."""
         launch, accelerator = self.plain_timer.launch, self._adapter.accelerator
-        if cold and cache:
-            self.plain_timer = ColdTimer(launch, self._adapter.wait, cache=cache)
+        method, conditions = None, method_name(cache.state, "rested") if cache else None
+        if cache:
+            self.plain_timer = RestedTimer(launch, self._adapter.wait, cache=cache)
+        if recorded:
+            method, self.is_recorded = method_name("cupti", conditions), True
         # Events time one fixed launch over and over, and these cases need a new one for new values.
-        if accelerator and accelerator.queue and not (self._in_place or self.problem.backward):
-            self.events = EventTimer(accelerator.queue, launch, cold, graph, calls)
-        clock = "wall_clock+cold" if cold and cache else "wall_clock"
-        return {"clock": clock, "events": self.events and self.events.method}
+        elif accelerator and accelerator.queue and not (self._in_place or self.problem.backward):
+            self.events = EventTimer(accelerator.queue, launch, cold, graph, calls, cache)
+            method = self.events.method
+        return {"method": method, "call_method": method_name("wall_clock", conditions)}
 
     def feed(self, activations: Sequence[Shared]) -> None:
         """Replace the activations in place, so that a cache keyed on the array is caught."""

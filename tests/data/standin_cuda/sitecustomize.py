@@ -2,6 +2,7 @@
 
 That GPU's memory is the host's, so they compute as ever. What is faked is only how they name the
 device, and how they take another process's memory through `__cuda_array_interface__`.
+With STANDIN_RECORDED, each product also runs that recorded case there, and copies show.
 With STANDIN_BAD_FLOAT64, the device's float64 products are slightly wrong.
 With STANDIN_PRECOMPILES, PyTorch compiles ahead as Triton does, and notes its pid in that file.
 """
@@ -11,6 +12,7 @@ import math
 import os
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.machinery import PathFinder
 from types import SimpleNamespace
 
@@ -30,10 +32,41 @@ def _on_torch(torch):
     def is_cuda(value):
         return isinstance(value, str | torch.device) and str(value).startswith("cuda")
 
+    import recorded_kernels
+
+    products = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.__matmul__)
+    to_host, from_host = (recorded_kernels.kernel(x, 1.5e-6) for x in ("(to host)", "(from host)"))
+    copies = {torch.Tensor.cpu: to_host, torch.Tensor.item: to_host, torch.Tensor.cuda: from_host}
+    copies[torch.Tensor.copy_] = recorded_kernels.kernel("(copy)", 1.5e-6)
+    streams = []
+
+    def on_gpu(function, first):
+        if function in products and first.dtype != torch.float64:
+            recorded_kernels.replay(_RECORDED, aside=bool(streams))
+        elif function is torch.autograd.grad:
+            recorded_kernels.replay("backward")
+        elif function in copies:
+            recorded_kernels.launch(copies[function])
+            driver().synchronize()
+
+    class Stream:
+        def wait_stream(self, other):
+            driver().synchronize()
+
+    @contextmanager
+    def stream(chosen):
+        streams.append(chosen)
+        yield
+        streams.pop()
+
     class OnCpu(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if function is torch.Tensor.to:
                 args = ["cpu" if is_cuda(each) else each for each in args]
+            if _RECORDED:
+                on_gpu(function, args[0] if args else None)
+            if function is torch.Tensor.cuda:
+                return args[0]
             if function is torch.as_tensor and hasattr(type(args[0]), "on_host"):
                 return torch.from_numpy(_array_at(args[0]))
             result = function(
@@ -50,16 +83,14 @@ def _on_torch(torch):
     class Event:
         def __init__(self, enable_timing):
             self._event = ctypes.c_void_p()
-            driver()._call("cuEventCreate", ctypes.byref(self._event), 0)
+            driver().call("cuEventCreate", ctypes.byref(self._event), 0)
 
         def record(self):
-            driver()._call("cuEventRecord", self._event, None)
+            driver().call("cuEventRecord", self._event, None)
 
         def elapsed_time(self, end):
             milliseconds = ctypes.c_float()
-            driver()._call(
-                "cuEventElapsedTime", ctypes.byref(milliseconds), self._event, end._event
-            )
+            driver().call("cuEventElapsedTime", ctypes.byref(milliseconds), self._event, end._event)
             return milliseconds.value
 
     generator = torch.Generator
@@ -67,6 +98,9 @@ def _on_torch(torch):
         is_available=lambda: True,
         synchronize=lambda: driver().synchronize(),
         Event=Event,
+        Stream=Stream,
+        stream=stream,
+        current_stream=Stream,
         get_rng_state=lambda: torch.zeros(1),
         **dict.fromkeys(("max_memory_allocated", "memory_allocated", "memory_reserved"), int),
         **dict.fromkeys(("reset_peak_memory_stats", "empty_cache"), lambda: None),
@@ -84,6 +118,26 @@ def _on_jax(jax):
     )
 
 
+def _on_jax_adapter(module):
+    import recorded_kernels
+
+    from jido.backends.cuda_driver import synchronize
+
+    build, wait = module.Adapter.build, module.Adapter.wait
+
+    def building(adapter, problem, operands):
+        program = build(adapter, problem, operands)
+
+        def bind(arrays):
+            launch = program.bind(arrays)
+            return lambda: (recorded_kernels.replay(_RECORDED), launch())[1]
+
+        return replace(program, bind=bind)
+
+    module.Adapter.build = building
+    module.Adapter.wait = lambda adapter, result: (synchronize(), wait(adapter, result))[1]
+
+
 def _on_software(software):
     software._build = lambda backend, version: "cuda 13.0" if backend.name in _BUILT else None
 
@@ -99,8 +153,11 @@ def _untuned(adapter):
         print(os.getpid(), file=notes)
 
 
+_RECORDED = os.environ.get("STANDIN_RECORDED")
 _BUILT = ("pytorch", "jax")
 _PATCHES = {"torch": _on_torch, "jax": _on_jax, "jido.hardware.software": _on_software}
+if _RECORDED:
+    _PATCHES["jido.backends.jax"] = _on_jax_adapter
 if "STANDIN_PRECOMPILES" in os.environ:
     _PATCHES["jido.backends"] = _on_backends
     _PATCHES["jido.backends.pytorch"] = lambda module: setattr(module.Adapter, "untuned", _untuned)

@@ -1,8 +1,8 @@
 """Stands in for TensorRT, on the GPU of busy_gpu.c. ONNX's reference code gives the answers.
 
-A call keeps the GPU for STANDIN_KERNEL_S and the host for STANDIN_LAUNCH_S. An engine holds
-STANDIN_ENGINE_MIB. With STANDIN_FP16_SUMS, a product's sums are kept in fp16, even if casts ask
-for fp32.
+A call runs the recorded case STANDIN_RECORDED, or else one kernel of STANDIN_KERNEL_S, and keeps
+the host for STANDIN_LAUNCH_S. An engine holds STANDIN_ENGINE_MIB. With STANDIN_FP16_SUMS, a
+product's sums are kept in fp16, even if casts ask for fp32.
 """
 
 import ctypes
@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import recorded_kernels
 from onnx.reference import ReferenceEvaluator
 
 from jido.backends.cuda_driver import Buffer
@@ -25,8 +26,7 @@ BuilderFlag = IntEnum("BuilderFlag", ["TF32"])
 
 nptype = onnx.helper.tensor_dtype_to_np_dtype
 
-_DRIVER = ctypes.CDLL("libcuda.so.1")
-_KERNEL_S = float(os.environ.get("STANDIN_KERNEL_S", "0.001"))
+_KERNEL = recorded_kernels.kernel("gemm", float(os.environ.get("STANDIN_KERNEL_S", "0.001")))
 _LAUNCH_S = float(os.environ.get("STANDIN_LAUNCH_S", "0"))
 
 
@@ -76,7 +76,7 @@ class _Context:
         self._tf32 = plan[0] and "STANDIN_IGNORES_TF32" not in os.environ
         self._model, self._addresses = onnx.load_from_string(plan[1:]), {}
         self.set_tensor_address = self._addresses.__setitem__
-        self._work = ctypes.CFUNCTYPE(None)(self._compute)
+        self._work = recorded_kernels.Work(self._compute)
         if mib := int(os.environ.get("STANDIN_ENGINE_MIB", "0")):
             self._held = Buffer((mib << 18,), "fp32")
 
@@ -89,7 +89,10 @@ class _Context:
         until = time.perf_counter() + _LAUNCH_S
         while time.perf_counter() < until:
             pass
-        _DRIVER.standin_launch(ctypes.c_double(_KERNEL_S), self._work)
+        if case := os.environ.get("STANDIN_RECORDED"):
+            recorded_kernels.replay(case, self._work, persists="STANDIN_PERSISTS" in os.environ)
+        else:
+            recorded_kernels.launch(_KERNEL, self._work)
         return True
 
     def _view(self, name, shape, dtype):

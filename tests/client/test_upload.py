@@ -306,3 +306,12 @@ def test_a_failure_keeps_its_kind_whatever_its_words(folder, status, code):
     run["results"][-1].update(status=status, timing=None, reason="its output secret_head is amiss")
     case = sent(folder, run)["results"][-1]
     assert (case["reason_code"], "secret" in case["reason"]) == (code, False)
+
+
+def test_only_the_names_of_a_backends_own_kernels_are_sent(folder):
+    run = a_run()
+    first, last = run["results"][0], run["results"][-1]
+    first.update(built_in=True, kernels=["nvjet_sm90_tst_64x8"])
+    last.update(built_in=True, mode="custom", kernels=["secret_fused_kernel"])
+    cases = sent(folder, run)["results"]
+    assert (cases[0]["kernels"], cases[-1]["kernels"]) == (first["kernels"], [])

@@ -97,7 +97,7 @@ def test_half_a_second_of_the_energy_counter_gives_the_power(period_s, seed):
     chance, at_s, samples = random.Random(seed), -5.0, []
     phase_s = chance.uniform(0, period_s)
     while (at_s := at_s + chance.uniform(0.02, 0.023)) < 0.5:
-        counted_s = at_s - (at_s - phase_s) % period_s
+        counted_s = phase_s + (at_s - phase_s) // period_s * period_s
         energy_j = 1000 + 70 * counted_s + (687 - 70) * max(counted_s, 0)
         utilization = 100 if at_s > 0.23 else 0
         samples.append(GpuSample(at_s, energy_j=energy_j, power_w=300, utilization_pct=utilization))

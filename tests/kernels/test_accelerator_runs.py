@@ -181,7 +181,7 @@ def test_two_runs_compare_their_one_gpu_and_by_one_method(run, cli):
     assert case.ratio == pytest.approx(2, rel=0.01)
     assert "on cuda:1" in cli("compare", "a.json", "b.json").stdout
     run(SMALL, *QUICK, "--graph=on", to="c.json")
-    assert "call time" in jido.compare("a.json", "c.json").cases[0].note
+    assert "Both are call times" in jido.compare("a.json", "c.json").cases[0].note
     run(SMALL, *QUICK, "--warm-cache", to="d.json")
     assert jido.compare("a.json", "d.json").cases == []
 

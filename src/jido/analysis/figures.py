@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from jido.analysis import methods
 from jido.analysis.rates import operation_of
 from jido.analysis.scoring.score import gather
 from jido.schema.result import Case, Result
@@ -70,7 +71,9 @@ def _measured(result: Result) -> Iterator[tuple[str | None, str, float]]:
         if case.status != "ok" or case.emulated or disturbed or not usual:
             continue
         if case.tflops and _is_standard(case):
-            yield case.device, f"{case.op} {case.shape} {case.dtype}, TFLOPS", case.tflops
+            # Servers hold earlier runs' figures under the plain name, and those do not compare.
+            how = f" ({methods.case_in_words(case)})" if methods.is_rested(case) else ""
+            yield case.device, f"{case.op} {case.shape} {case.dtype}{how}, TFLOPS", case.tflops
         elif "model" in case.params and "streams" not in case.params:  # Not a search's probe.
             sizes = " ".join(
                 f"{k}={v}" for k, v in case.params.items() if k not in ("model", "provider")

@@ -98,6 +98,7 @@ def advise(question: Question, target: Hardware, results: Sequence[Result]) -> R
         settings=engines,
         notices=[
             *evidence.caveats(rows, target.scan),
+            *evidence.left_out(target.place, results, target.scan),
             *(plan.notices if plan else ()),
             *_hardware_notices(target.scan, target, question.devices),
         ],

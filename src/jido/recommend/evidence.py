@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from jido.analysis import methods
 from jido.analysis.comparison.compare import contended
 from jido.analysis.comparison.machines import on_one_hardware
 from jido.analysis.comparison.ranking import Row, rows_of, says_nothing
@@ -96,6 +97,29 @@ def _device_id(result: Result, place: Placement) -> str | None:
 
 
 def rows_on(place: Placement, results: Sequence[Result], scan: Scan) -> list[Row]:
+    """Those that may be held against each other."""
+    rows = _newest(place, results, scan)
+    outdated = _outdated(rows)
+    return [row for row in rows if row not in outdated]
+
+
+def left_out(place: Placement, results: Sequence[Result], scan: Scan) -> Iterator[Notice]:
+    if outdated := _outdated(_newest(place, results, scan)):
+        message = (
+            f"Left out, as timed by an earlier method that does not compare with the newer runs': "
+            f"{len(outdated):,} of the measurements. Repeat them with jido run."
+        )
+        yield Notice(code="other_method", message=message)
+
+
+def _outdated(rows: Sequence[Row]) -> set[Row]:
+    rested = next(
+        (row.case for row in rows if row.case.is_kernel and methods.is_rested(row.case)), None
+    )
+    return {row for row in rows if rested and methods.is_outdated(row.case, rested)}
+
+
+def _newest(place: Placement, results: Sequence[Result], scan: Scan) -> list[Row]:
     """Each case as it last came out. Being skipped or disturbed says nothing new."""
     newest: dict[tuple[object, ...], Row] = {}
     for result in sorted(results, key=lambda each: each.created_at):

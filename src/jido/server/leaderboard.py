@@ -1,6 +1,7 @@
 """What the pages say of a machine's place among those of its model."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
@@ -162,7 +163,15 @@ def _figures(boards: Boards, view: View) -> Section:
         ]
         for name, own in boards.items()
     ]
-    return Section("Other figures", [Table(["Figure", "Median", "Machines"], rows, "<>>")])
+    blocks: list[Block] = [Table(["Figure", "Median", "Machines"], rows, "<>>")]
+    plain = [re.sub(r" \(.*\), TFLOPS$", ", TFLOPS", name) for name in boards]
+    if len(set(plain)) < len(plain):
+        text = (
+            "Runs that were timed differently do not compare, so each method has a figure of its "
+            "own. One that names no method is from an earlier jido: measure those machines again."
+        )
+        blocks.append(Note(text, "dim"))
+    return Section("Other figures", blocks)
 
 
 def document(boards: Boards, view: View, viewer: str | None) -> tuple[Document, dict[str, str]]:

@@ -13,10 +13,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from jido.analysis import stats
+from jido.analysis import methods, stats
 from jido.analysis.comparison.differences import differences
 from jido.analysis.comparison.noise import Noise, is_spread
 from jido.analysis.comparison.profiles import is_pass, operator_changes
+from jido.analysis.methods import shared_timings
 from jido.analysis.rates import operation_of, tflops_of
 from jido.analysis.stats import Estimate
 from jido.errors import UsageError
@@ -29,6 +30,8 @@ _LEAST_SPREAD_DRIFT = 0.01
 _UNCALIBRATED_DRIFT = 0.10
 _FORECAST_SLACK = 2.0
 _CONTENDED = "{} was contended."
+_CALL_TIMES = "Both are call times"
+_TIMED_DIFFERENTLY = "timed differently: "
 # A runbook has one process on each GPU, where the layout of host memory matters little.
 _RUNBOOK_GAP = math.log(1.15)
 
@@ -53,10 +56,6 @@ def terms_of(
 def shared_stat(*results: Result) -> Stat:
     chosen = {each.settings.stat for each in results}
     return chosen.pop() if len(chosen) == 1 else "median"
-
-
-def shared_method(a: Case, b: Case) -> str | None:
-    return next((method for method in a.timings if method in b.timings), None)
 
 
 def has_samples(case: Case) -> bool:
@@ -84,6 +83,16 @@ def contended_cases(comparison: Comparison, side: str) -> int:
     return sum(_CONTENDED.format(side) in (case.note or "") for case in comparison.cases)
 
 
+def is_by_call_time(case: ComparedCase) -> bool:
+    """It ran on an accelerator on some side, whose own clock does not count here."""
+    return _CALL_TIMES in (case.note or "")
+
+
+def timed_differently(case: Unpaired) -> bool:
+    """Both sides have a time, and the two do not compare."""
+    return case.status_b == "ok" and (case.reason or "").startswith(_TIMED_DIFFERENTLY)
+
+
 def within_run(verdict: Verdict, a: Case, b: Case) -> Verdict:
     """Backends suffer very unequally from a neighbour. Two builds or kernels, in turns, do not."""
     alike = a.backend == b.backend or {a.mode, b.mode} & {"custom", "external"}
@@ -108,8 +117,8 @@ def compared(a: Result, b: Result) -> Comparison | None:
 
 
 def compare_results(a: Result, b: Result, threshold: float) -> Comparison:
-    one_each = len(_accelerators(a)) == len(_accelerators(b)) == 1
-    in_a, in_b = ({_key(case, one_each): case for case in side.results} for side in (a, b))
+    matched = _matched_devices(a, b)
+    in_a, in_b = ({_key(case, matched): case for case in side.results} for side in (a, b))
     pairs = [(case, in_b[key]) for key, case in in_a.items() if key in in_b]
     timed = [pair for pair in pairs if _comparable(*pair)]
     terms = terms_of(a, b, threshold, len(timed), (Noise(a), Noise(b)))
@@ -142,21 +151,30 @@ def _paired_totals(a: Result, b: Result) -> list[tuple[Total, Total]]:
     def workload(result: Result) -> set[object]:
         return {(case.op, case.shape, case.count) for case in result.results}
 
+    def timed_by(result: Result, total: Total) -> set[str]:
+        own = (c for c in result.results if (c.label, c.device) == (total.backend, total.device))
+        return {methods.case_in_words(case) for case in own if case.timing}
+
     before = {(each.backend, each.dtype, each.device): each for each in a.totals}
     if workload(a) != workload(b) or len(before) < len(a.totals):
         return []
     pairs = ((before.get((each.backend, each.dtype, each.device)), each) for each in b.totals)
-    return [(old, new) for old, new in pairs if old and old.time_s and new.time_s]
+    known = ((old, new) for old, new in pairs if old and old.time_s and new.time_s)
+    return [(old, new) for old, new in known if timed_by(a, old) == timed_by(b, new)]
 
 
-def _accelerators(result: Result) -> set[str | None]:
-    return {case.device for case in result.results} - {"cpu", None}
+def _matched_devices(a: Result, b: Result) -> set[str | None]:
+    """Each run's one accelerator, or else its one device. They compare, whatever their names."""
+    for left_out in ({"cpu", None}, {None}):
+        first, second = ({case.device for case in side.results} - left_out for side in (a, b))
+        if len(first) == len(second) == 1:
+            return first ^ second
+    return set()
 
 
-def _key(case: Case, one_each: bool) -> tuple[str, bool]:
-    """Where each run has one accelerator, those two are compared, whatever they are called."""
-    renamed = one_each and case.device not in ("cpu", None)
-    return case.case_id.rpartition("/")[0] if renamed else case.case_id, not operation_of(case)
+def _key(case: Case, matched: set[str | None]) -> tuple[str, bool]:
+    name = case.case_id.rpartition("/")[0] if case.device in matched else case.case_id
+    return name, not operation_of(case)
 
 
 def compare_stored(a: Case, b: Case, threshold: float) -> ComparedCase:
@@ -180,7 +198,7 @@ def compare_interleaved(a: Case, b: Case, threshold: float) -> ComparedCase:
 
 
 def _comparable(a: Case, b: Case) -> bool:
-    return a.status == b.status == "ok" and shared_method(a, b) is not None
+    return a.status == b.status == "ok" and shared_timings(a, b) is not None
 
 
 def _changed(a: Case, b: Case) -> bool:
@@ -195,7 +213,7 @@ def _calibration_build(result: Result) -> object:
 
 def _drift(first: Timing, second: Timing, terms: Terms) -> float:
     """Half the width of a 95% interval, in logarithms."""
-    if first.method.startswith("device_events"):
+    if methods.on_device(first.method):
         return _LEAST_DRIFT  # The host's restlessness does not reach them.
     # Without one calibration kernel on both sides, the machine's movement is unknown.
     least = _UNCALIBRATED_DRIFT
@@ -209,7 +227,7 @@ def _drift(first: Timing, second: Timing, terms: Terms) -> float:
 def _machine_shift(first: Timing, second: Timing, terms: Terms) -> float:
     """The calibration kernel's change, as far as the cases that were timed beside it agree."""
     before, after = first.yardstick_gflops, second.yardstick_gflops
-    if first.method.startswith("device_events") or not (before and after and terms.noise):
+    if methods.on_device(first.method) or not (before and after and terms.noise):
         return 0.0
     shift = math.log(before / after)
     if is_spread(first) and is_spread(second):
@@ -219,10 +237,9 @@ def _machine_shift(first: Timing, second: Timing, terms: Terms) -> float:
 
 
 def compare_cases(a: Case, b: Case, terms: Terms) -> ComparedCase:
-    method = shared_method(a, b)
-    if method is None:
+    if (timings := shared_timings(a, b)) is None:
         raise UsageError("those two cases were timed by different methods, and do not compare.")
-    first, second = a.timings[method], b.timings[method]
+    first, second = timings
     rescaled = a.shape != b.shape and "benchmark" in a.params
     if rescaled:
         second = _for_same_work(a, b, second)
@@ -246,8 +263,7 @@ def compare_cases(a: Case, b: Case, terms: Terms) -> ComparedCase:
     notes = _precision_note(a, b)
     if rescaled:
         notes.append(f"A's best shape is {a.shape}. B's time is scaled to that much work.")
-    elif first is not a.timing or second is not b.timing:
-        notes.append(f"Both times are by {method}, the one method that they share.")
+    notes += _method_note(a, b, first)
     on_gpu_runbook = "benchmark" in a.params and a.device not in ("cpu", None)
     least_gap = _RUNBOOK_GAP if on_gpu_runbook else stats.DRIFT_GAP
     if own.processes < 2 and verdict != "same" and abs(raw.centre) < least_gap:
@@ -279,6 +295,16 @@ def _for_same_work(a: Case, b: Case, timing: Timing) -> Timing:
     )
 
 
+def _method_note(a: Case, b: Case, used: Timing) -> list[str]:
+    if methods.on_device(used.method):
+        return []
+    if methods.device_kind(a) != methods.device_kind(b):
+        return [f"{_CALL_TIMES}, since A ran on {a.device} and B on {b.device}."]
+    if a.clock_timing or b.clock_timing or (a.is_kernel and a.device not in ("cpu", None)):
+        return [f"{_CALL_TIMES}, launching included: the two share no time by the device's clock."]
+    return []
+
+
 def _precision_note(a: Case, b: Case) -> list[str]:
     if a.compute_dtype == b.compute_dtype:
         return []
@@ -298,8 +324,9 @@ def _unpaired(a: Case | None, b: Case | None) -> Unpaired:
     if a and b and a.status == b.status == "ok" and not (a.timing and b.timing):
         reason = f"{'B' if a.timing else 'A'} was checked but not timed"
     if a and a.timing and b:
-        if b.timing and b.timing.method != a.timing.method:
-            reason = f"timed by {a.timing.method} in A and by {b.timing.method} in B"
+        if b.timing and a.status == b.status == "ok":
+            first, second = map(methods.case_in_words, (a, b))
+            reason, regression = f"{_TIMED_DIFFERENTLY}A has {first}; B has {second}", False
         # A slow case near the budget's edge is timed in one run and skipped in the next.
         if b.forecast_s and b.forecast_s < _FORECAST_SLACK * a.timing.median_s:
             regression = False

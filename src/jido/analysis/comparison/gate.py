@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from jido.analysis.comparison.compare import timed_differently
 from jido.analysis.scoring.score import meets
 from jido.schema.comparison import Comparison
 from jido.schema.result import Case, Result, Verdict
+from jido.wording import some
 
 
 def _by_verdict(verdicts: Sequence[tuple[str, Verdict]], strict: bool) -> list[str]:
@@ -19,8 +21,13 @@ def stored_gate(comparison: Comparison, strict: bool) -> list[str]:
         if case.status_b != "ok"
         else f"{case.case_id} was timed and now is not"
         for case in (*comparison.changed, *comparison.only_a)
-        if case.regression or (strict and case.status_a == "ok")
+        if case.regression or (strict and case.status_a == "ok" and not timed_differently(case))
     ]
+    if unlike := list(filter(timed_differently, comparison.changed)):
+        which = some((case.case_id for case in unlike), 1)
+        lost.append(
+            f"{which} could not be compared ({unlike[0].reason}). Measure the baseline again"
+        )
     return lost + _by_verdict([(case.case_id, case.verdict) for case in comparison.cases], strict)
 
 

@@ -13,7 +13,7 @@ from datetime import datetime
 from statistics import fmean, median
 from typing import Literal
 
-from jido.analysis import stats
+from jido.analysis import methods, stats
 from jido.analysis.comparison.compare import compared, contended
 from jido.analysis.comparison.ranking import equal_operations, operation_name
 from jido.analysis.grouping import grouped, mutually_alike
@@ -150,7 +150,7 @@ def _speeds(result: Result) -> list[tuple[Hashable, tuple[Case, float]]]:
             continue
         work = operation_key(case), None if rate else case.shape, case.dtype
         who = case.label, case.device, case.threads, result.settings.warm_cache
-        key = work, frozenset(case.params.items()), who, case.timing and case.timing.method
+        key = work, frozenset(case.params.items()), who, methods.case_in_words(case)
         if rate and rate[0] > 0:
             speeds[key] = case, math.log(rate[0])
         elif case.timing and not rate:

@@ -9,10 +9,12 @@ from jido.analysis.comparison.ranking import (
     Ranked,
     Row,
     fastest_first,
+    mixes_methods,
     native_if_any,
     rank,
     rows_of,
     slowdown,
+    unbeaten,
 )
 from jido.analysis.grouping import grouped
 from jido.analysis.rates import headline, operation_key
@@ -41,8 +43,17 @@ def _representative(rows: Sequence[Row]) -> Row:
         return min(rated, key=lambda pair: pair[0])[1]
     by_device = grouped(native_if_any(rows), lambda row: row.case.device)
     # Devices are timed by different methods, and none may drop out for being outnumbered.
-    best = [row for own in by_device.values() for row in fastest_first(own)[:1]]
+    orders = filter(None, map(fastest_first, by_device.values()))
+    best = [unbeaten(order) or order[0] for order in orders]
     return min(best, key=lambda row: row.seconds) if best else (failed or rows)[0]
+
+
+def _representatives(task: dict[int, list[Row]]) -> dict[Row, int]:
+    """Where those that compare were not timed alike, each machine stands by its call times."""
+    chosen = {_representative(own): machine for machine, own in task.items()}
+    if not mixes_methods(fastest_first(list(chosen))):
+        return chosen
+    return {_representative([r.by_call_time() for r in own]): at for at, own in task.items()}
 
 
 def _shared_backends(task: dict[int, list[Row]]) -> dict[int, list[Row]]:
@@ -70,7 +81,7 @@ def rank_machines(results: Sequence[Result]) -> list[MachineTask]:
     shared = [task for task in tasks.values() if len(task) > 1]
     if on_one_hardware(results):
         shared = list(map(_shared_backends, shared))
-    chosen = [{_representative(own): machine for machine, own in task.items()} for task in shared]
+    chosen = list(map(_representatives, shared))
     chosen = [own for own in chosen if any(r.case.status == "ok" or r.case.failed for r in own)]
     comparisons = sum(len(fastest_first(list(own))[1:]) for own in chosen)
     return [{own[each.row]: each for each in rank(list(own), comparisons)} for own in chosen]

@@ -3,16 +3,16 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 from pydantic import ValidationError
 
-from jido.analysis import stats
+from jido.analysis import methods, stats
 from jido.analysis.comparison import compare
 from jido.analysis.comparison.noise import Noise
-from jido.analysis.grouping import grouped
+from jido.analysis.grouping import grouped, mutually_alike
 from jido.analysis.rates import tflops_of
 from jido.schema.comparison import Named
 from jido.schema.result import Case, Interval, Result, Verdict
@@ -32,6 +32,11 @@ class Row:
     case: Case
     result: Result
     noise: Noise
+    by_call: bool = False
+    """Its case stands with its call time alone, as `by_call_time` leaves it."""
+
+    def by_call_time(self) -> "Row":
+        return replace(self, case=methods.by_call_time(self.case), by_call=True)
 
     @cached_property
     def ok(self) -> bool:
@@ -64,6 +69,8 @@ class Ranked:
     """None where it is not ranked, or is the only one that is."""
     behind: Slowdown | None = None
     """Against the first row. None where it is not ranked."""
+    call_times_s: tuple[float, float] | None = None
+    """The first row's and its own, where `behind` is their ratio and not that of `seconds`."""
 
 
 Task = Mapping[str, Row]
@@ -115,25 +122,27 @@ def equal_operations(cases: Sequence[Case | Named]) -> list[float]:
     return [1 / counts[operation_name(case)] for case in cases]
 
 
-def _time_ratio(first: Row, other: Row) -> float | None:
-    """By one method: a device's events leave out a launch that the clock counts."""
-    method = compare.shared_method(first.case, other.case)
-    if method is None:
+def _times_s(first: Row, other: Row) -> tuple[float, float] | None:
+    """By one method: a device's clock leaves out a launch that the host's counts."""
+    if (sides := methods.shared_timings(first.case, other.case)) is None:
         return None
     stat = compare.shared_stat(first.result, other.result)
-    times = [stats.shown_s(row.case.timings[method], stat) for row in (first, other)]
-    return times[1] / times[0]
+    return stats.shown_s(sides[0], stat), stats.shown_s(sides[1], stat)
+
+
+def _time_ratio(first: Row, other: Row) -> float | None:
+    times_s = _times_s(first, other)
+    return times_s[1] / times_s[0] if times_s else None
 
 
 def slowdown(first: Row, other: Row, comparisons: int) -> Slowdown | None:
     """Round by round where both took turns in one run, and otherwise as `jido compare` does."""
     a, b, settings = first.case, other.case, first.result.settings
-    method, ratio = compare.shared_method(a, b), _time_ratio(first, other)
-    if method is None or ratio is None:
+    sides, ratio = methods.shared_timings(a, b), _time_ratio(first, other)
+    if sides is None or ratio is None:
         return None
     try:
         if first.result is other.result and task_in_run(a) == task_in_run(b):
-            sides = a.timings[method], b.timings[method]
             speedup = stats.speedup(*sides, settings.stat, max(settings.threshold, 0), comparisons)
             return Slowdown(ratio, None, compare.within_run(speedup.verdict, a, b))
         noise = first.noise, other.noise
@@ -151,32 +160,64 @@ def native_if_any(rows: Sequence[Row]) -> list[Row]:
     return native if any(row.ok for row in native) else list(rows)
 
 
+def _comparable(rows: Sequence[Row]) -> list[Row]:
+    """The most rows of which every two compare. On a tie, those of the newer method."""
+    kinds = grouped(rows, lambda row: (methods.device_kind(row.case), *row.case.timings)).values()
+    # A CPU compares with a GPU's runs of both methods, and joins the first group that it meets.
+    newer_first = sorted(kinds, key=lambda own: not methods.is_rested(own[0].case))
+    groups = mutually_alike(newer_first, lambda a, b: _times_s(a[0], b[0]) is not None)
+    members = ({row for own in group for row in own} for group in groups)
+    most = max(members, key=len, default=set())
+    return [row for row in rows if row in most]
+
+
 def fastest_first(rows: Sequence[Row]) -> list[Row]:
-    """Those that can be ranked, by the one method of timing that most of them share."""
-    sound = [row for row in native_if_any(rows) if row.ok]
+    """Those that can be ranked, by the best method that they all have, or else by call time."""
+    sound = _comparable([row for row in native_if_any(rows) if row.ok])
     if not sound:
         return []
-    ((method, _),) = Counter(name for row in sound for name in row.case.timings).most_common(1)
+    shared = [name for name in sound[0].case.timings if all(name in r.case.timings for r in sound)]
     stat = compare.shared_stat(*(row.result for row in sound))
 
     def time_for_same_work(row: Row) -> float:
+        timings = row.case.timings
+        timing = timings[shared[0]] if shared else [*timings.values()][-1]
         # Each qualification finds its own best shape.
         work = tflops_of(row.case, 1.0) if "benchmark" in row.case.params else None
-        return stats.shown_s(row.case.timings[method], stat) / (work or 1.0)
+        return stats.shown_s(timing, stat) / (work or 1.0)
 
-    return sorted((row for row in sound if method in row.case.timings), key=time_for_same_work)
+    return sorted(sound, key=time_for_same_work)
+
+
+def mixes_methods(rows: Iterable[Row]) -> bool:
+    return len({row.case.timing.method for row in rows if row.case.timing}) > 1
+
+
+def unbeaten(order: Sequence[Row]) -> Row | None:
+    """Of rows from `fastest_first`, the one that no other beats by the best method of the two.
+
+    There may be none: one kernel can be the shorter, and yet take the longer to launch.
+    """
+    if not mixes_methods(order):
+        return order[0]
+    return next((r for r in order if all((_time_ratio(r, x) or 1) >= 1 for x in order)), None)
 
 
 def rank(rows: Sequence[Row], comparisons: int | None = None) -> list[Ranked]:
     """The rows of one task, the ranked ones first. `comparisons` is by default its own number."""
     order = fastest_first(rows)
+    best = unbeaten(order) if order else None
+    if best and mixes_methods(order):
+        order.sort(key=lambda row: (row is not best, _time_ratio(best, row) or 1))
     ranked = []
     for row in order[1:]:
-        behind = slowdown(order[0], row, comparisons or len(order) - 1)
+        pair = (order[0], row) if best else (order[0].by_call_time(), row.by_call_time())
+        behind = slowdown(*pair, comparisons or len(order) - 1)
         assert behind
+        by_call = not best or (mixes_methods(pair) and any(x.case.clock_timing for x in pair))
         # Round by round it may be the faster although its median is longer. That settles nothing.
         place: Place = "inconclusive" if behind.verdict == "faster" else behind.verdict
-        ranked.append(Ranked(row, place, behind))
+        ranked.append(Ranked(row, place, behind, _times_s(*pair) if by_call else None))
     if order:
         places = {each.place for each in ranked}
         doubts: tuple[Place, ...] = ("inconclusive", "same")
@@ -231,13 +272,19 @@ def backend_tasks(rows: Sequence[Row], task: Callable[[Case], Hashable]) -> list
 
 
 def _losses(task: Task) -> dict[str, float]:
-    best, losses = min(task.values(), key=lambda row: row.seconds), {}
-    for name, row in task.items():
-        if not row.ok:
-            losses[name] = _WORST_LOSS
-        elif ratio := _time_ratio(best, row):
-            losses[name] = min(math.log(ratio), _WORST_LOSS)
-    return losses
+    """Each row's greatest against the fastest by any method, so that none is negative."""
+    sound = _comparable([row for row in task.values() if row.ok])
+    timed = [(name, timing, row) for row in sound for name, timing in row.case.timings.items()]
+    bests = [
+        min(own, key=lambda each: stats.shown_s(each[1], each[2].result.settings.stat))[2]
+        for own in grouped(timed, lambda each: each[0]).values()
+    ]
+    ratios = {row: max(_time_ratio(best, row) or 1 for best in bests) for row in sound}
+    return {
+        name: min(math.log(ratios[row]), _WORST_LOSS) if row.ok else _WORST_LOSS
+        for name, row in task.items()
+        if row in ratios or not row.ok
+    }
 
 
 def _mean(weighted: Sequence[tuple[float, float]]) -> float:

@@ -3,9 +3,10 @@
 from collections.abc import Hashable, Iterator, Sequence
 
 from jido.analysis import rates, shares, stats
-from jido.analysis.comparison.compare import shared_method, within_run
+from jido.analysis.comparison.compare import within_run
 from jido.analysis.comparison.ranking import task_in_run, where_wrong
 from jido.analysis.grouping import grouped
+from jido.analysis.methods import shared_timings
 from jido.schema.machine import CpuCeilings, Machine
 from jido.schema.record import Notice
 from jido.schema.result import Case, Result, Timing
@@ -109,12 +110,11 @@ def with_baselines(cases: Sequence[Case], result: Result) -> Iterator[tuple[Case
 def _add_speedups(pairs: Sequence[tuple[Case, Case]], settings: Settings, comparisons: int) -> None:
     """Give each case its ratio to the baseline beside it, as one of that many comparisons."""
     for case, baseline in pairs:
-        if method := shared_method(case, baseline):
-            sides = baseline.timings[method], case.timings[method]
+        if sides := shared_timings(baseline, case):
             case.speedup = speedup = stats.speedup(
                 *sides, settings.stat, settings.threshold, comparisons
             )
-            speedup.baseline, speedup.method = baseline.label, method
+            speedup.baseline, speedup.method = baseline.label, sides[1].method
             speedup.verdict = within_run(speedup.verdict, baseline, case)
             if case is baseline:
                 speedup.ratio, speedup.ci95, speedup.verdict = 1.0, (1.0, 1.0), "same"

@@ -1,4 +1,4 @@
-"""A device's roofline, from measured ceilings only."""
+"""A device's roofline: its cases under a CPU's measured ceilings, or a GPU's published peaks."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from jido.analysis.rates import headline, problem_of
 from jido.analysis.shares import memory_gbs
 from jido.dtypes import DTYPES
 from jido.errors import UsageError
+from jido.schema.device import Device
 from jido.schema.machine import CpuCeilings
 from jido.schema.result import Case, Result
 
@@ -15,9 +16,9 @@ from jido.schema.result import Case, Result
 class Ceiling:
     value: float
     source: str
-    """What reached it, in words."""
+    """Where it comes from, in words."""
     case: Case | None = None
-    """The measurement that it is, unless it is one of the CPU's own ceilings."""
+    """The measurement that it is, unless it is one of the device's own ceilings."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,9 @@ def roofline(
     evidence: Iterable[Case],
     device: str | None,
     cpu_ceilings: Sequence[CpuCeilings] = (),
+    accelerators: Sequence[Device] = (),
 ) -> Roofline:
-    """Place `cases` under the CPU's own ceilings, or else under the best of `evidence`."""
+    """Place `cases` under their device's ceilings. A CPU with none gets `evidence`'s best."""
     points = [
         (case, per_byte)
         for case in cases
@@ -50,18 +52,34 @@ def roofline(
     ]
     threads = {case.threads for case, _ in points}
     usable = [each for each in cpu_ceilings if device == "cpu" and each.threads in threads]
-    if not usable:
+    if not usable and device in ("cpu", None):
         return Roofline(points, *_best_cases(evidence, device))
-    # Only a qualification looks for the limit. It fills in what no loop could measure.
+    # Only a qualification looks for the limit. It fills in what is neither measured nor published.
     tflops, memory = _best_cases((case for case in evidence if "benchmark" in case.params), device)
-    own = max(usable, key=lambda each: each.threads)
-    on = "on 1 thread" if own.threads == 1 else f"on {own.threads} threads"
-    for dtype, rate in own.tflops.items():
-        if rate:
-            tflops[dtype] = Ceiling(rate, f"this run's {own.loops.get(dtype, 'FMA')} loop {on}")
-    if gbs := memory_gbs(own):
-        memory = Ceiling(gbs, f"this run's loops over main memory {on}")
-    return Roofline(points, tflops, memory)
+    if usable:
+        own, own_memory = _measured(max(usable, key=lambda each: each.threads))
+    else:
+        own, own_memory = _published(next((x for x in accelerators if x.id == device), None))
+    return Roofline(points, tflops | own, own_memory or memory)
+
+
+def _measured(cpu: CpuCeilings) -> tuple[dict[str, Ceiling], Ceiling | None]:
+    on = "on 1 thread" if cpu.threads == 1 else f"on {cpu.threads} threads"
+    tflops = {
+        dtype: Ceiling(rate, f"this run's {cpu.loops.get(dtype, 'FMA')} loop {on}")
+        for dtype, rate in cpu.tflops.items()
+        if rate
+    }
+    gbs = memory_gbs(cpu)
+    return tflops, Ceiling(gbs, f"this run's loops over main memory {on}") if gbs else None
+
+
+def _published(device: Device | None) -> tuple[dict[str, Ceiling], Ceiling | None]:
+    if device is None or not device.is_whole:
+        return {}, None
+    source, peaks, gbs = "the device's peak", device.peak_tflops or {}, device.peak_bandwidth_gbs
+    tflops = {dtype: Ceiling(rate, source) for dtype, rate in peaks.items() if rate > 0}
+    return tflops, Ceiling(gbs, source) if gbs and gbs > 0 else None
 
 
 def _best_cases(

@@ -6,10 +6,11 @@ from jido.analysis import gpu_limits
 from jido.analysis.rates import work_of
 from jido.dtypes import DTYPES, WHOLE_TYPES
 from jido.schema.device import Device
-from jido.schema.machine import CpuCeilings
+from jido.schema.machine import CpuCeilings, Machine
 from jido.schema.result import Bound, Case
 
 _NOISE = 1.1
+_WITHIN_MEMORY = ("copy", "read", "write", "triad")
 
 
 @dataclass(frozen=True)
@@ -88,13 +89,39 @@ def on_cpu(ceilings: CpuCeilings, case: Case, seconds: float) -> Share:
 
 
 def on_accelerator(device: Device, case: Case) -> Share:
-    """By the published peaks. The share is always that of the compute peak."""
+    """As a result stores it: always of the compute peak. Reports show `of_binding_limit`."""
     pct, work = gpu_limits.peak_share_pct(device, case), work_of(case)
     if pct is None or work is None:
         return Share(pct)
     dtype = case.compute_dtype or case.dtype or ""
     least = least_on_accelerator(device, dtype, work.flops, work.bytes_moved)
     return Share(pct, _bound(least.compute_s, least.memory_s) if least else None)
+
+
+def of_binding_limit(case: Case, machine: Machine) -> float | None:
+    """In percent. It is not stored, so that the files of every release have it."""
+    if case.status != "ok":
+        return None
+    device = next((each for each in machine.devices if each.id == case.device), None)
+    if device is None:
+        return case.peak_share_pct
+    if (gbs := _moved_gbs(case)) is None:
+        return None
+    of_compute = case.peak_share_pct if case.tflops else 0.0
+    if of_compute is None or not (device.is_whole and device.peak_bandwidth_gbs):
+        return None  # Either limit may be the one that binds.
+    of_memory = gbs / device.peak_bandwidth_gbs
+    # Far above the memory's rate, its operands stayed in a cache, whose rate is not published.
+    return max(of_compute, round(100 * of_memory, 2)) if of_memory <= _NOISE else None
+
+
+def _moved_gbs(case: Case) -> float | None:
+    """Through its device's own memory. A transfer is bound by a link instead."""
+    name = "bandwidth" if case.params.get("benchmark") in _WITHIN_MEMORY else "operand_bandwidth"
+    if stored := next((each.value for each in case.metrics if each.name == name), None):
+        return stored
+    work = work_of(case)
+    return work.bytes_moved / case.timing.median_s / 1e9 if work and case.timing else None
 
 
 def _bound(compute_s: float, memory_s: float) -> Bound:

@@ -20,7 +20,7 @@ def of_result(result: Result, evidence: Sequence[Case]) -> Iterator[Plot]:
         yield from of_profile(result)
         return
     for device, cases in view.by_device(result.results).items():
-        found = roofline(cases, evidence, device, result.ceilings)
+        found = roofline(cases, evidence, device, result.ceilings, result.machine.devices)
         if found.points:
             yield _of_device(view.device_title(result, device) or "Roofline", found)
 
@@ -38,7 +38,8 @@ def _of_device(title: str, found: Roofline) -> Plot:
     across = [per_byte for _, per_byte in placed]
     left, right, memory = min(across) / 2, max(across) * 2, found.bandwidth_gbs
     ridges = {dtype: roof.value * 1e3 / memory.value for dtype, roof in roofs.items() if memory}
-    left, right = min([left, *(r / 2 for r in ridges.values())]), max([right, *ridges.values()])
+    left = min([left, *(ridge / 2 for ridge in ridges.values())])
+    right = max([right, *(ridge * 2 for ridge in ridges.values())])
     hue = hues([*(view.work(case) for case, _ in placed), *roofs])
     series = []
     for dtype, roof in roofs.items():
@@ -46,7 +47,8 @@ def _of_device(title: str, found: Roofline) -> Plot:
         flat = [Point(ridges.get(dtype, left), roof.value), Point(right, roof.value)]
         series.append(Series(f"{dtype} ceiling", slope + flat, hue[dtype], "line"))
     series += _dots(placed, hue)
-    flops = units.flops_unit([case.tflops for case, _ in placed if case.tflops])
+    rates = [case.tflops for case, _ in placed if case.tflops]
+    flops = units.flops_unit([*rates, *(roof.value for roof in roofs.values())])
     said = [
         f"{dtype} {units.rate(roof.value, 'TFLOPS', flops)} ({_source(roof)})"
         for dtype, roof in roofs.items()
@@ -56,7 +58,8 @@ def _of_device(title: str, found: Roofline) -> Plot:
     caption = units.words(
         "The nearer a dot is to its dtype's line, the less there is to gain.",
         "A case can pass a ceiling by staying in cache, or by saving arithmetic.",
-        f"Ceilings are the best measured: {'; '.join(said) or 'none'}.",
+        f"Ceilings: {'; '.join(said) or 'none are known'}.",
+        view.mixed_methods(case for case, _ in placed),
         left_out and f"Left out: {units.count(left_out, 'emulated case')}.",
         not memory and "Memory bandwidth was not measured, so there is no slope.",
     )

@@ -334,7 +334,7 @@ def test_a_qualification_shows_its_scorecard_its_fault_and_its_traces(visit, nod
     traces = section(page, "Thermal traces")
     assert traces.locator("h3").all_inner_texts() == ["Temperature", "Power", "Clock"]
     assert traces.locator(".legend").first.inner_text().split() == ["cuda:0", "cuda:1"]
-    assert "the qualification's copy" in section(page, "Roofline").inner_text()
+    assert "memory 3350 GB/s (the device's peak)" in section(page, "Roofline").inner_text()
 
 
 def test_the_docs_page_has_every_picture_that_it_names(folder):

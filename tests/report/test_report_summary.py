@@ -114,7 +114,7 @@ def test_only_a_run_that_would_scroll_off_a_terminal_is_summed_up(cli):
     assert cli("run", "--resume", "a b.json", env={"LINES": "16"}).stdout == full
 
 
-def test_a_memory_bound_row_is_in_gb_per_s_and_an_unknown_share_is_blank():
+def test_flops_and_gb_per_s_have_a_column_each_and_an_unknown_share_is_blank():
     moved = [Metric(name="operand_bandwidth", value=18.5, unit="GB/s", higher_is_better=True)]
     made = result(
         case("thin", 0.1, "1x9x9", device="cpu", metrics=moved, peak_share_pct=77, bound="memory"),
@@ -124,9 +124,10 @@ def test_a_memory_bound_row_is_in_gb_per_s_and_an_unknown_share_is_blank():
     table = {
         line.split()[1]: line for line in lines(run.document(made, brief=True)) if "ms" in line
     }
-    assert re.search(r"18.5 GB/s +77%", table["thin"])
-    assert re.search(r"200 GFLOPS +<1%", table["square"])
-    assert re.search(r"100 GFLOPS +- +-$", table["unknown"])
+    assert any(re.search(r"GFLOPS +GB/s +limit", x) for x in lines(run.document(made, brief=True)))
+    assert re.search(r"10.0 +18.5 +77%", table["thin"])
+    assert re.search(r"200 +18.5 +<1%", table["square"])
+    assert re.search(r"100 +18.5 +- +-$", table["unknown"])
     rows = list(csv.DictReader(io.StringIO(spreadsheet.of_results([made]))))
     assert [(each["bound"], each["tflops"]) for each in rows] == [
         ("memory", "0.01"),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from jido.analysis import stats
+from jido.analysis import methods, stats
 from jido.analysis.comparison.compare import has_samples
 from jido.analysis.comparison.ranking import Place, rank_run
 from jido.analysis.grouping import grouped
@@ -63,7 +63,8 @@ def curves(
         for name, emulated in dict.fromkeys((case.label, case.emulated) for case, _ in rated)
     ]
     flops = units.flops_unit([case.tflops for case, _ in rated if case.tflops])
-    return _capped(in_unit(Plot(title, x, _rate_axis(unit, series), series), flops))
+    caption = view.mixed_methods(case for case, _ in rated)
+    return _capped(in_unit(Plot(title, x, _rate_axis(unit, series), series, caption), flops))
 
 
 def _rate_axis(unit: str, series: Sequence[Series]) -> Axis:
@@ -101,7 +102,7 @@ def bars(result: Result) -> Iterator[Bars]:
         if any(map(view.rate, cases)):
             title = units.words(view.title(first, threads_vary), first.dtype)
             drawn = [
-                _bar(case.label, case, each.place, hue[case.label], view.flops_unit(cases))
+                _bar(case.label, case, each.place, hue[case.label], cases)
                 for case, each in zip(cases, task, strict=True)
             ]
             yield Bars(title + view.on(first.device), drawn, _cautions(cases))
@@ -113,9 +114,7 @@ def _device_bars(result: Result) -> Iterator[Bars]:
     groups = grouped(own, lambda case: str(case.params.get("benchmark") or view.title(case)))
     for name, cases in groups.items():
         if any(map(view.rate, cases)):
-            drawn = [
-                _bar(case.device or "", case, None, 0, view.flops_unit(cases)) for case in cases
-            ]
+            drawn = [_bar(case.device or "", case, None, 0, cases) for case in cases]
             yield Bars(name, drawn, _cautions(cases))
 
 
@@ -124,16 +123,18 @@ def _cautions(cases: Sequence[Case]) -> str:
     for case in cases:
         for code in view.doubts(case):
             warned[code].append(case.label)
-    return "; ".join(f"{code}: {some(labels, 6)}" for code, labels in warned.items())
+    said = "; ".join(f"{code}: {some(labels, 6)}" for code, labels in warned.items())
+    return units.words(view.mixed_methods(cases), said)
 
 
-def _bar(name: str, case: Case, place: Place | None, hue: int, flops: str) -> Bar:
+def _bar(name: str, case: Case, place: Place | None, hue: int, peers: Sequence[Case]) -> Bar:
     found = view.rate(case)
     if not found:
         return Bar(name, None, "not timed" if case.status == "ok" else case.status, hue)
     timing = case.timing
     margin = f"±{units.margin(timing.median_s, timing.ci95_s)}" if timing and timing.ci95_s else ""
-    text = units.words(view.rate_text(case, flops), margin, "" if place == "slower" else place)
+    rate = view.rate_text(case, view.flops_unit(peers), peers)
+    text = units.words(rate, margin, "" if place == "slower" else place)
     return Bar(view.starred(name, case.emulated), found[0], text, hue)
 
 
@@ -146,6 +147,8 @@ def distributions(result: Result) -> Iterator[Histogram]:
             caption = f"{units.count(len(samples), 'sample')} in {units.count(kept, 'round')}: "
             caption += ", ".join(f"{name} {units.duration(s)}" for name, s in marks.items() if s)
             caption += "."
+            if case.device not in ("cpu", None):
+                caption += f" {view.sentence(methods.case_in_words(case))}"
             caption += "".join(f" {message}" for _, message in view.warnings_of(case))
             if timing.calls_per_sample > 1:
                 caption += f" Each is the mean of {timing.calls_per_sample:,} calls."
@@ -207,7 +210,9 @@ def _speedup_plot(
             points[case.label, case.emulated].append(
                 Point(case.speedup.ratio, y, case.speedup.ci95)
             )
+    by_call = [case.label for _, cases in shown for case in cases if view.speedup_by_call(case)]
     captions = [
+        f"By call time, launching included: {some(by_call)}." if by_call else "",
         "† The baseline is emulated." if any(name.endswith("†") for name in names) else "",
         f"{len(shown)} of {len(compared):,} tasks." if len(shown) < len(compared) else "",
     ]

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from jido.analysis import methods, shares
 from jido.analysis.comparison.ranking import rank_run
 from jido.analysis.filters import EVERYTHING, Filter
 from jido.analysis.rates import parse_dims, problem_of
@@ -27,6 +28,11 @@ _CASE_COLUMNS = (
     *("speedup", "speedup_low", "speedup_high", "verdict", "baseline"),
     *("error_relative", "model_size_bytes", "warnings", "bound"),
 )
+_LAST_COLUMNS = (
+    *("limit_share_pct", "call_median_s", "speedup_method", "sustained_s", "held_clock_mhz"),
+    *("gpu_utilization_pct", "kernels"),
+)
+"""They follow all others, so that a sheet that reads columns by position keeps working."""
 _MOST_PARAMETERS = 200
 _COMPARED = ("time_a_s", "time_b_s", "ratio", "verdict", "note")
 _COMPARISON_COLUMNS = (
@@ -52,13 +58,16 @@ def case_table(results: Sequence[Result]) -> tuple[list[str], list[Row]]:
     """After the fixed columns come one for each metric, and one for each dim and parameter."""
     rows = [row for result in results for row in _case_rows(result)]
     sizes = [_sizes(case) for result in results for case in result.results]
-    columns = dict.fromkeys([*_CASE_COLUMNS, *(name for row in rows for name in row)])
+    columns = dict.fromkeys(
+        [*_CASE_COLUMNS, *_LAST_COLUMNS, *(name for row in rows for name in row)]
+    )
     renamed = [
         {f"param_{name}" if name in columns else name: value for name, value in each.items()}
         for each in sizes
     ]
     added = list(dict.fromkeys(name for each in renamed for name in each))[:_MOST_PARAMETERS]
-    return [*columns, *added], [{**row, **own} for row, own in zip(rows, renamed, strict=True)]
+    header = [*(name for name in columns if name not in _LAST_COLUMNS), *added, *_LAST_COLUMNS]
+    return header, [{**row, **own} for row, own in zip(rows, renamed, strict=True)]
 
 
 def _sizes(case: Case) -> Row:
@@ -127,18 +136,23 @@ def _case_rows(result: Result) -> Iterator[Row]:
             **({} if case.count is None else {"count": case.count}),
             "model_size_bytes": sizes.get(case.params.get("model")),
             "warnings": " ".join(warning.code for warning in case.warnings),
+            "limit_share_pct": shares.of_binding_limit(case, result.machine),
         }
 
 
 def _figures(case: Case) -> Row:
+    call = methods.call_timing(case)
     row = {
+        **_fields(case, ("sustained_s", "held_clock_mhz", "gpu_utilization_pct")),
+        "call_median_s": call and call.median_s,
+        "kernels": " | ".join(case.kernels) or None,
         **_fields(case.timing, _TIMING),
         **_ends("median_low_s", "median_high_s", case.timing.ci95_s if case.timing else None),
         **_fields(case.speedup, ("verdict", "baseline")),
         **{f"{each.name} ({each.unit})": each.value for each in case.metrics},
     }
     if case.speedup:
-        row["speedup"] = case.speedup.ratio
+        row.update(speedup=case.speedup.ratio, speedup_method=case.speedup.method)
         row.update(_ends("speedup_low", "speedup_high", case.speedup.ci95))
     return row
 

@@ -1,9 +1,11 @@
 """A result's cases named and grouped for reading."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from jido.analysis import methods, shares
 from jido.analysis.grouping import grouped
 from jido.analysis.rates import headline
 from jido.analysis.stats import kept_samples
@@ -12,7 +14,7 @@ from jido.schema.comparison import ComparedCase, Named, OperatorChange
 from jido.schema.profile import Operator
 from jido.schema.result import Case, Result, Timing, label
 from jido.schema.tuning import Candidate
-from jido.wording import SMALLEST_SHAPE_ONLY
+from jido.wording import SMALLEST_SHAPE_ONLY, some
 
 AnyCase = TypeVar("AnyCase", Case, ComparedCase)
 
@@ -95,13 +97,17 @@ def rate(case: Case) -> tuple[float, str] | None:
     return found if found and found[0] > 0 else None
 
 
-def shown_rate(case: Case) -> tuple[float, str] | None:
-    """A case that waits for memory is shown by its bandwidth."""
-    found = rate(case)
-    if not found or case.bound != "memory":
+def operand_gbs(case: Case) -> float | None:
+    return next((each.value for each in case.metrics if each.name == "operand_bandwidth"), None)
+
+
+def shown_rate(case: Case, peers: Iterable[Case | None] = ()) -> tuple[float, str] | None:
+    """A case that waits for memory is shown by its bandwidth, if the `peers` beside it all do."""
+    found, gbs = rate(case), operand_gbs(case)
+    if not (found and gbs and case.bound == "memory"):
         return found
-    moved = (each for each in case.metrics if each.name == "operand_bandwidth")
-    return next(((each.value, each.unit) for each in moved), found)
+    in_flops = any(each and each.tflops and each.bound != "memory" for each in peers)
+    return found if in_flops else (gbs, "GB/s")
 
 
 def flops_unit(cases: Iterable[Case | None]) -> str:
@@ -109,15 +115,50 @@ def flops_unit(cases: Iterable[Case | None]) -> str:
     return units.flops_unit([value for value, unit in rates if unit == "TFLOPS"])
 
 
-def rate_text(case: Case | None, flops: str = "TFLOPS") -> str:
-    found = shown_rate(case) if case else None
+def rate_text(case: Case | None, flops: str = "TFLOPS", peers: Iterable[Case | None] = ()) -> str:
+    found = shown_rate(case, peers) if case else None
     return units.rate(*found, flops) if found else units.MISSING
 
 
-def limit_text(case: Case | None) -> str:
-    """Its share of the hardware's limit. It is blank where that is unknown."""
-    pct = case.peak_share_pct if case and case.status == "ok" else None
+def limit_text(case: Case | None, result: Result) -> str:
+    """Its share of the limit that binds it. It is blank where that is unknown."""
+    pct = shares.of_binding_limit(case, result.machine) if case else None
     return "" if pct is None else units.share(pct / 100)
+
+
+def sentence(words: str) -> str:
+    return f"{words[:1].upper()}{words[1:]}."
+
+
+def mixed_methods(cases: Iterable[Case | None]) -> str:
+    """Who was timed how. It is empty unless the cases were timed by different clocks."""
+    timed = [case for case in cases if case and case.timing and case.status == "ok"]
+    clocks = grouped(
+        timed, lambda case: methods.clock_of(case.timing.method if case.timing else "")
+    )
+    if len(clocks) < 2:
+        return ""
+    several = len({case.device for case in timed}) > 1
+    names = {
+        clock: dict.fromkeys(f"{c.label} on {c.device}" if several else c.label for c in own)
+        for clock, own in clocks.items()
+    }
+    counts = Counter(name for own in names.values() for name in own)
+    said = (
+        f"{methods.in_words(clock)} for "
+        + some(f"some cases of {name}" if counts[name] > 1 else name for name in own)
+        for clock, own in names.items()
+    )
+    return (
+        f"These were not all timed alike: {'; '.join(said)}. Only a call time includes launching."
+    )
+
+
+def speedup_by_call(case: Case) -> bool:
+    """A GPU's kernel is held against its baseline by call time where they share no other."""
+    method = case.speedup.method if case.speedup and case.speedup.baseline != case.label else None
+    on_gpu = case.is_kernel and case.device not in ("cpu", None)
+    return bool(on_gpu and method and not methods.on_device(method))
 
 
 def tails(timing: Timing) -> tuple[float | None, float | None]:

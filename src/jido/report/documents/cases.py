@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from jido.analysis import expected_times
-from jido.analysis.comparison.ranking import Place, Ranked
+from jido.analysis import expected_times, methods
+from jido.analysis.comparison.ranking import Place, Ranked, task_in_run
 from jido.analysis.rates import operation_of
 from jido.analysis.stats import shown_s
 from jido.ops import OPERATIONS
@@ -13,14 +13,9 @@ from jido.report import units, view
 from jido.report.document import Block, Cell, Footnote, Note, Section, Table, Tone
 from jido.report.documents import parts
 from jido.schema.result import Case, Result
+from jido.schema.settings import Stat
 from jido.wording import some
 
-_METHOD_WORDS = {
-    "device_events": "the device's events",
-    "wall_clock": "a synchronised clock, launching included",
-    "graph": "as a graph replay",
-    "cold": "with a cold cache",
-}
 _HEADS = "batch x heads x sequence x head size"
 # The other operations' dims are words already.
 _SPELLED_OUT = {
@@ -31,6 +26,22 @@ _SPELLED_OUT = {
     "mlp": "batch x inputs x hidden units x outputs",
 }
 _MOST_SHAPES = 24
+# Two times of three digits each give their ratio to about this much.
+_ROUNDING = 0.02
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What the rows of one table share."""
+
+    flops: str
+    unit: str
+    """That of every rate, if they have one."""
+    both_rates: bool
+    """Some kernels wait for memory and some do not, so each unit has a column."""
+    both_times: bool
+    """Some rows have a time by the device's clock, so call times have a column of their own."""
+    one_method: bool
 
 
 def sections(
@@ -45,6 +56,7 @@ def sections(
             where = f" on {view.device_title(result, device) or 'the whole node'}"
         key = [] if brief else shape_key(cases)
         blocks: list[Block] = [*key, _table(result, cases, places, tails, brief)]
+        blocks += _methods_key(cases)
         if number == len(devices):
             blocks += legend(result, tails)
         yield Section(f"Cases{where} ({len(cases):,})", blocks, folded=True)
@@ -55,64 +67,133 @@ def _wants_verdicts(result: Result) -> bool:
     return bool(result.settings.own_names or result.settings.env or result.settings.baseline)
 
 
+def _timed_as(cases: Iterable[Case]) -> list[str]:
+    on_gpus = (case for case in cases if case.timing and case.device not in ("cpu", None))
+    return list(dict.fromkeys(map(methods.case_in_words, on_gpus)))
+
+
+def _methods_key(cases: Sequence[Case]) -> list[Note]:
+    """Where the rows differ, each says how it was timed."""
+    ways = _timed_as(cases)
+    text = units.words(
+        len(ways) == 1 and view.sentence(ways[0]),
+        any(case.clock_timing for case in cases)
+        and "Call is the host's time for a call and the wait for it, launching included.",
+        ways[1:] and "The rows were not all timed alike, so each says what its rate is by.",
+    )
+    return [Note(text, "dim")] if text else []
+
+
+def _layout(cases: Sequence[Case]) -> _Layout:
+    flops = view.flops_unit(cases)
+    rated = [(case, rate) for case in cases if (rate := view.shown_rate(case))]
+    found = {units.converted(*rate, flops)[1] for _, rate in rated}
+    return _Layout(
+        flops,
+        unit=min(found) if len(found) == 1 else "",
+        both_rates=found == {flops, "GB/s"} and all(case.is_kernel for case, _ in rated),
+        both_times=any(case.clock_timing for case in cases),
+        one_method=len(_timed_as(cases)) < 2,
+    )
+
+
 def _table(
     result: Result, cases: Sequence[Case], places: dict[int, Place | None], tails: bool, brief: bool
 ) -> Table:
-    flops, rates = view.flops_unit(cases), filter(None, map(view.shown_rate, cases))
-    rate_units = {units.converted(*each, flops)[1] for each in rates}
-    unit = rate_units.pop() if len(rate_units) == 1 else ""
+    layout, paired = _layout(cases), _round_by_round(result)
     rows: list[Sequence[Cell | str]] = []
     for title, own in view.by_title(cases).items():
         rows.append([title])
-        rows += (_row(result, case, flops, unit, places.get(id(case)), tails) for case in own)
-    statistic = "median" if result.settings.stat == "median" else "trimmed"
-    header = ["dtype", "backend", statistic, "±", "p95", "p99", "samples", unit or "rate"]
-    header += ["limit" if cases[0].device == "cpu" else "peak", "expected", "W", "speed-up"]
-    header += ["95% interval", "verdict", "memory", "error", "place", ""]
-    optional = [header.index(name) for name in _optional(result, header, tails, brief)]
-    return Table(header, rows, "<<>>>>>>>>>>><>><<", optional).without_empty_columns()
+        rows += (_row(result, c, layout, places.get(id(c)), id(c) in paired, tails) for c in own)
+    time = "median" if result.settings.stat == "median" else "trimmed"
+    if layout.both_times:
+        clocks = {methods.clock_of(c.timing.method) for c in cases if c.timing and c.clock_timing}
+        time = "kernel" if clocks == {"cupti"} else "device"
+    rates = [layout.flops, "GB/s"] if layout.both_rates else [layout.unit or "rate", ""]
+    header = ["dtype", "backend", "call", time, "±", "p95", "p99", "samples", *rates]
+    header += ["limit", "expected", "W", "speed-up", "95% interval", "verdict", "memory", "error"]
+    header += ["place", ""]
+    names = _optional(result, time, list(filter(None, rates)), layout, tails, brief)
+    optional = [header.index(name) for name in names]
+    return Table(header, rows, "<<>>>>>>>>>>>>><>><<", optional).without_empty_columns()
 
 
-def _optional(result: Result, header: Sequence[str], tails: bool, brief: bool) -> list[str]:
+def _optional(
+    result: Result, time: str, rates: Sequence[str], layout: _Layout, tails: bool, brief: bool
+) -> list[str]:
     """A phone keeps one figure and one verdict."""
     if not brief:
-        figures = ["95% interval", "memory", "error", "expected", "W", header[8], "samples"]
-        figures += ["p99", "p95", "±"]
+        figures = ["95% interval", "memory", "error", "expected", "W", "samples", "p99", "p95"]
+        figures += ["limit", "±"]
         if _wants_verdicts(result):
-            return [*figures, "place", header[7], header[2]]
-        return [*figures, "verdict", "speed-up", header[7]]
+            return [*figures, "place", *rates, "call", time]
+        return [*figures, "verdict", "speed-up", *rates]
     optional = ["place", "95% interval", "memory" if _wants_verdicts(result) else "verdict"]
-    optional.append("expected")
-    return [*optional, "memory", "error", "verdict", "W", "speed-up"] if tails else optional
+    if tails:
+        return [*optional, "expected", "memory", "error", "verdict", "W", "speed-up"]
+    wider = layout.both_times or layout.both_rates
+    return [*optional, *(("memory", "error", "W") if wider else ()), "expected"]
+
+
+def _round_by_round(result: Result) -> set[int]:
+    """The ids of the cases whose speed-up is visibly not the ratio of the two times shown."""
+    found = set()
+    named = {(task_in_run(case), case.label): case for case in result.results}
+    for case in result.results:
+        baseline = case.speedup and named.get((task_in_run(case), case.speedup.baseline or ""))
+        if case.speedup and baseline and (sides := methods.shared_timings(baseline, case)):
+            then, now = (shown_s(each, result.settings.stat) for each in sides)
+            if abs(case.speedup.ratio * now / then - 1) > _ROUNDING:
+                found.add(id(case))
+    return found
 
 
 def _expected(result: Result, case: Case) -> Cell:
     time = expected_times.of_case(case, result.machine.devices)
-    if not (time and case.timing):
+    # A kernel's expected time has no launching in it, and a small one's call time little else.
+    if not (time and case.timing) or (case.is_kernel and not methods.on_device(case.timing.method)):
         return Cell("")
     if time.slowest_s and case.timing.median_s > time.slowest_s:
         return Cell(f"{units.duration(time.seconds)} !", "warn")
     return Cell(units.duration(time.seconds))
 
 
+def _times(case: Case, layout: _Layout, stat: Stat) -> list[str]:
+    """The call time, where that has a column, and then the time that heads the others."""
+    own, *call = [units.duration(shown_s(x, stat)) for x in case.timings.values()] or [
+        units.MISSING
+    ]
+    if layout.both_times and case.timing and not methods.on_device(case.timing.method):
+        return [own, units.MISSING]
+    return ["".join(call), own]
+
+
+def _rates(case: Case, layout: _Layout) -> list[str]:
+    if not layout.both_rates:
+        return [view.rate_text(case, layout.flops).removesuffix(f" {layout.unit}"), ""]
+    flops = case.tflops and units.converted(case.tflops, "TFLOPS", layout.flops)[0]
+    return [units.three_digits(x) if x else units.MISSING for x in (flops, view.operand_gbs(case))]
+
+
 def _row(
-    result: Result, case: Case, flops: str, unit: str, place: Place | None, tails: bool
+    result: Result, case: Case, layout: _Layout, place: Place | None, paired: bool, tails: bool
 ) -> list[Cell | str]:
     named: list[Cell | str] = [view.starred(case.dtype, case.emulated), case.label]
     timing, speedup = case.timing, case.speedup
     if case.status != "ok":
         return [*named, status_with_reason(case)]
-    error, said = units.error(case.error.relative if case.error else None), remarks([case])
+    error = units.error(case.error.relative if case.error else None)
+    said = remarks([case], [] if layout.one_method else _timed_as([case]), paired)
     if timing is None and not view.rate(case):
         return [*named, replace(said, text=f"ok, error {error}", tone="good")]
     against = speedup if speedup and speedup.baseline != case.label else None
     return [
         *named,
-        units.duration(shown_s(timing, result.settings.stat)) if timing else units.MISSING,
+        *_times(case, layout, result.settings.stat),
         units.margin(timing.median_s, timing.ci95_s) if timing else units.MISSING,
         *(view.tail_texts(timing) if tails and timing else ("", "", "")),
-        view.rate_text(case, flops).removesuffix(f" {unit}"),
-        view.limit_text(case),
+        *_rates(case, layout),
+        view.limit_text(case, result),
         _expected(result, case),
         "" if case.power_w is None else f"{case.power_w:.0f}",
         speedup_cell(case),
@@ -146,19 +227,22 @@ def speedup_cell(case: Case) -> Cell:
     return Cell(units.ratio(speedup.ratio), "" if speedup.verdict == "inconclusive" else tone)
 
 
-def remarks(cases: Sequence[Case]) -> Cell:
-    """The warnings of a row's cases, and on an accelerator how it was timed."""
+def remarks(cases: Sequence[Case], ways: Sequence[str] = (), paired: bool = False) -> Cell:
+    """The warnings of a row's cases, the `ways` in which it was timed, and how its speed-up was."""
     warnings = dict(warning for case in cases for warning in view.warnings_of(case))
-    footnotes = [Footnote(f"{code}: {message}", code) for code, message in warnings.items()]
-    words, case = list(warnings), cases[0]
-    if case.timing and case.device not in ("cpu", None):
-        method = case.timing.method
-        text = f"Timed by {', '.join(_METHOD_WORDS.get(each, each) for each in method.split('+'))}."
-        if case.speedup and case.speedup.method not in (None, method):
-            text += " The speed-up is by the clock, as both sides have that."
-        footnotes.append(Footnote(text))
-        words.append(method)
-    return Cell("", "warn" if warnings else "dim", ", ".join(words), footnotes=footnotes)
+    said = {code: Footnote(f"{code}: {message}", code) for code, message in warnings.items()}
+    said |= {way: Footnote(view.sentence(way)) for way in ways}
+    if view.speedup_by_call(cases[0]):
+        said["speed-up by call time"] = Footnote(
+            "Its speed-up is by call time, since it and the baseline share no other."
+        )
+    if paired:
+        said["speed-up round by round"] = Footnote(
+            "Its speed-up is the median of each round's ratio. The times moved between rounds, so "
+            "that is not the ratio of the two times shown."
+        )
+    note = ("; " if ways else ", ").join(said)
+    return Cell("", "warn" if warnings else "dim", note, footnotes=list(said.values()))
 
 
 def legend(result: Result, tails: bool = False) -> list[Note]:
@@ -172,17 +256,18 @@ def legend(result: Result, tails: bool = False) -> list[Note]:
         text += f" Verdicts use a threshold of {result.settings.threshold * 100:.3g}%."
     if any(case.timing for case in cases):
         said.append(text)
-    shared = [case for case in cases if view.limit_text(case)]
+    shared = [case for case in cases if view.limit_text(case, result)]
     if any(case.device == "cpu" for case in shared):
-        said.append("Limit is the share of the CPU's compute limit, or in GB/s of its memory's.")
-    if any(case.device != "cpu" and case.bound == "memory" for case in shared):
-        said.append("Peak is the share of the compute peak, even for a row in GB/s.")
+        said.append("Limit is the share of the CPU's compute or memory limit, whichever binds.")
+    if any(case.device != "cpu" for case in shared):
+        said.append("Limit is the share of the GPU's peak FLOPS or GB/s, whichever binds.")
     if any(_expected(result, case).text for case in cases):
         said.append("Expected is the time of a healthy GPU. ! marks a case far slower than that.")
     if tails and any(case.timing and case.timing.calls_per_sample > 1 for case in cases):
         said.append("A sample of a brief call is the mean of several, which shortens its tail.")
     took = f" in {result.duration_s:.0f} s" if result.duration_s else ""
-    tally = Note(f"{units.count(len(cases), 'case')}{took}: {tally_of(result)}.")
+    rest = "" if result.complete or result.qualification else " Others may not have run."
+    tally = Note(f"{units.count(len(cases), 'case')}{took}: {tally_of(result)}.{rest}")
     return [*(Note(text, "dim") for text in said), *_few_samples(result, tails), tally]
 
 

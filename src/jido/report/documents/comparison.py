@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from jido.analysis.comparison.compare import contended_cases
+from jido.analysis.comparison.compare import contended_cases, is_by_call_time, timed_differently
 from jido.analysis.comparison.gap import TimeGap, gap_of_comparison
 from jido.analysis.grouping import grouped
 from jido.report import units, view
@@ -52,6 +52,11 @@ def _opening(comparison: Comparison) -> list[Note]:
     if gap := gap_of_comparison(comparison):
         notes = [answer(gap, "A", "B")]
         notes += [grounds(gap, "B", "case", view.full_name)] if gap.parts[1:] else []
+    notes += not_compared(comparison)
+    if by_call := sum(map(is_by_call_time, comparison.cases)):
+        text = f"In {units.count(by_call, 'case')} the times are those of whole calls, launching "
+        text += "included, since A and B share no time by a device's own clock."
+        notes.append(Note(text, "", "call time"))
     for side in "AB":
         if count := contended_cases(comparison, side):
             text = f"{side} was contended in {units.count(count, 'case')}, so its times and totals "
@@ -62,6 +67,17 @@ def _opening(comparison: Comparison) -> list[Note]:
             Note(f"B has no time for {units.count(lost, 'case')} that A ran.", "bad", "lost")
         )
     return notes
+
+
+def not_compared(comparison: Comparison) -> list[Note]:
+    unlike = list(filter(timed_differently, comparison.changed))
+    if not unlike:
+        return []
+    text = (
+        f"{units.count(len(unlike), 'case')} cannot be compared. {view.full_name(unlike[0])} was "
+        f"{unlike[0].reason}. Measure the baseline again, with the same jido and options."
+    )
+    return [Note(text, "warn", "methods")]
 
 
 def answer(gap: TimeGap, first: str, second: str) -> Note:
@@ -95,7 +111,7 @@ def sections(comparison: Comparison) -> list[Section]:
     found = [
         _operators(comparison.operators),
         Section("Weighted totals", _totals(comparison.totals)),
-        _unpaired("Changed status", comparison.changed),
+        _unpaired("Changed status", [x for x in comparison.changed if not timed_differently(x)]),
         having("slower"),
         _unpaired("Only in A", comparison.only_a),
         having("faster"),
@@ -169,7 +185,10 @@ def summary(comparison: Comparison) -> str:
     """Every verdict that the report's answer can rest on is counted here."""
     operators = comparison.operators and f"Operators: {_tally(comparison.operators)}."
     if not comparison.cases:
-        return f"B against A. {operators}" if operators else "No case was timed in both runs."
+        alike = " alike" if any(map(timed_differently, comparison.changed)) else ""
+        return (
+            f"B against A. {operators}" if operators else f"No case was timed{alike} in both runs."
+        )
     where = "one machine" if comparison.same_host else "two machines"
     terms = f"B against A, on {where}, with a {comparison.threshold * 100:.3g}% threshold"
     return units.words(f"{terms}: {_tally(comparison.cases)}.", operators)

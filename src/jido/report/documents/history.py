@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
+from jido.analysis import methods
+from jido.analysis.comparison.compare import timed_differently
 from jido.analysis.comparison.history import LEAST_RUNS, Departure, Visit, departures, histories
 from jido.analysis.comparison.ranking import operation_name
 from jido.analysis.filters import EVERYTHING, Filter
@@ -127,7 +129,8 @@ def _verdicts(change: Comparison | None, only_lost: bool) -> Cell:
         return Cell(units.MISSING, "dim")
     counts: Counter[str] = Counter(case.verdict for case in change.cases if not only_lost)
     counts["lost"] = sum(case.regression for case in change.changed)
-    order = ("lost", "slower", "faster", "same", "inconclusive")
+    counts["timed differently"] = sum(map(timed_differently, change.changed))
+    order = ("lost", "slower", "faster", "same", "inconclusive", "timed differently")
     text = ", ".join(f"{counts[word]:,} {word}" for word in order if counts[word])
     worse = counts["lost"] or counts["slower"]
     return Cell(text or units.MISSING, "bad" if worse else "good" if counts["faster"] else "")
@@ -167,6 +170,7 @@ def _latest(visit: Visit, found: Sequence[Departure]) -> list[Block]:
         return []
     lost = (case for case in visit.change.changed if case.regression)
     notes = [Note(comparison.describe(case), "bad", "lost") for case in lost]
+    notes += comparison.not_compared(visit.change)
     judged = {case.case_id for each in found for case in each.cases}
     for case in sorted(visit.change.cases, key=lambda case: -case.ratio):
         if case.verdict in ("faster", "slower") and case.case_id not in judged:
@@ -204,10 +208,25 @@ def _trends(results: Sequence[Result], found: Sequence[Sequence[Departure]]) -> 
     ordered = []
     for tasks in works.values():
         title, points = max(reversed(tasks.items()), key=lambda pair: times(pair[1]))
-        if times(points) > 1 and (plot := charts.curves(title, x, points, hue)):
+        alike = _timed_as_last(points)
+        if times(alike) > 1 and (plot := charts.curves(title, x, alike, hue)):
+            if left := len(points) - len(alike):
+                said = f"Left out, as timed differently: {units.count(left, 'earlier point')}."
+                plot = replace(plot, caption=units.words(plot.caption, said))
             turns[points[0][1].op] += 1
             ordered.append((turns[points[0][1].op], plot))
     yield from (plot for _, plot in sorted(ordered, key=lambda pair: pair[0]))
+
+
+def _timed_as_last(points: Sequence[tuple[float, Case]]) -> list[tuple[float, Case]]:
+    """A change of method would be drawn as a change of speed."""
+    last = {case.label: case for _, case in points if case.timing}
+
+    def is_alike(case: Case) -> bool:
+        same = methods.case_in_words(case) == methods.case_in_words(last[case.label])
+        return same and not any(methods.is_outdated(case, other) for other in last.values())
+
+    return [(day, case) for day, case in points if not case.timing or is_alike(case)]
 
 
 def _speed_trend(

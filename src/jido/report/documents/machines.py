@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import get_args
 
+from jido.analysis import methods
 from jido.analysis.comparison.compare import compared
 from jido.analysis.comparison.gap import TimeGap
 from jido.analysis.comparison.machines import (
@@ -57,8 +58,9 @@ def document(
         other: gap_between(tasks, first, other) for other in range(len(results)) if other != first
     }
     cautions = [*_failed(names, tasks), *parts.filter_notes(only), *_unlike(results, names, tasks)]
+    answer = _answer(names, first, behind, apart := _timed_apart(names, tasks))
     sections = [
-        Section("", [*_answer(names, first, behind), *cautions]),
+        Section("", [*answer, *apart, *_by_call_time(tasks), *cautions]),
         Section("Machines", _overview(results, heads, tasks, behind)),
         Section("Scorecards", _scorecards(results, heads)),
         Section("What is wrong", at_most(_MAX_PROBLEMS, _problems(results, names), "see each")),
@@ -72,10 +74,13 @@ def document(
     return Document("Comparison of machines", subtitle, parts.present(sections))
 
 
-def _answer(names: Sequence[str], first: int, behind: Mapping[int, TimeGap | None]) -> list[Note]:
+def _answer(
+    names: Sequence[str], first: int, behind: Mapping[int, TimeGap | None], apart: Sequence[Note]
+) -> list[Note]:
     known = {other: gap for other, gap in behind.items() if gap}
     if not known:
-        text = "No task has samples from two of them, so none can be called faster."
+        lacking = "was timed alike on" if apart else "has samples from"
+        text = f"No task {lacking} two of them, so none can be called faster."
         return [Note(text, "warn", "no answer")]
     if len(behind) == 1:
         ((other, gap),) = known.items()
@@ -95,6 +100,37 @@ def _answer(names: Sequence[str], first: int, behind: Mapping[int, TimeGap | Non
     text = f"{names[first]} has the best times, but is not shown to be faster than {some(close)}."
     alike = all(gap and gap.verdict in ("same", "slower") for gap in behind.values())
     return [Note(f"{text} {size}", "" if alike else "warn", "same" if alike else "inconclusive")]
+
+
+def _timed_apart(names: Sequence[str], tasks: Sequence[MachineTask]) -> list[Note]:
+    """Rows that are sound, and yet not ranked, since their times do not compare."""
+    found = [
+        (at, each.row.case, first, lead.row.case)
+        for task in tasks
+        for first, lead in list(task.items())[:1]
+        for at, each in task.items()
+        if lead.behind and each.row.ok and not each.behind
+        if each.row.case.emulated == lead.row.case.emulated
+    ]
+    notes = []
+    for own in grouped(found, lambda each: each[0]).values():
+        at, case, first, lead = own[0]
+        text = (
+            f"{names[at]} is not ranked at {units.count(len(own), 'task')}, since it was timed "
+            f"differently. It has {methods.case_in_words(case)}; {names[first]} has "
+            f"{methods.case_in_words(lead)}. Measure it again, with the same jido and options."
+        )
+        notes.append(Note(text, "warn", "methods"))
+    return at_most(_MAX_PROBLEMS, notes)
+
+
+def _by_call_time(tasks: Sequence[MachineTask]) -> list[Note]:
+    count = sum(any(each.row.by_call for each in task.values()) for task in tasks)
+    text = (
+        f"In {units.count(count, 'task')} the times and rates are those of whole calls, launching "
+        "included, since the machines share no time by a device's own clock."
+    )
+    return [Note(text, "", "call time")] if count else []
 
 
 def _failed(names: Sequence[str], tasks: Sequence[MachineTask]) -> list[Note]:
@@ -171,7 +207,7 @@ def _overview(
         "native backend, and a qualification with its weakest device."
     )
     if not any(place for _, place in places):
-        key = "No task was timed natively on two of them, so nothing is ranked."
+        key = "No task was timed natively and alike on two of them, so nothing is ranked."
     header = ["machine", "time", *_PLACES, "hardware", "measured, UTC"]
     return [Table(header, rows, "<>>>>><<", optional=[7, 3, 2, 4, 5, 6]), Note(key, "dim")]
 
@@ -225,8 +261,8 @@ def _heat_map(names: Sequence[str], tasks: Sequence[MachineTask]) -> list[Block]
     ]
     table = Table(["", *names], rows, "<" + ">" * len(names))
     key = units.words(
-        "Time over the fastest's: the geometric mean over the tasks that it finished, with its "
-        "best rate. ? marks one that is inconclusive at some task.",
+        "Time over that of each task's fastest. It and the rate beside it are geometric means over "
+        "the tasks that it finished. ? marks one that is inconclusive at some task.",
         any(each.row.case.emulated for task in tasks for each in task.values()) and parts.EMULATED,
     )
     return [table, Note(key, "dim")] if rows else []
@@ -239,7 +275,8 @@ def _flops_unit(tasks: Sequence[MachineTask]) -> str:
 def _heat(machine: int, tasks: Sequence[MachineTask], flops: str) -> Cell:
     own = [task[machine] for task in tasks if machine in task]
     ranked = [each for each in own if each.place]
-    return parts.share_cell(own, ranked, len(tasks), flops, lambda share: units.ratio(1 / share))
+    peers = [each.row.case for task in tasks for each in task.values()]
+    return parts.share_cell(own, ranked, len(tasks), flops, peers, lambda x: units.ratio(1 / x))
 
 
 def _benchmarks(results: Sequence[Result], names: Sequence[str]) -> list[Block]:
@@ -267,7 +304,10 @@ def _benchmarks(results: Sequence[Result], names: Sequence[str]) -> list[Block]:
 def _tasks(names: Sequence[str], tasks: Sequence[MachineTask]) -> list[Block]:
     rows: list[list[Cell | str]] = []
     flops = _flops_unit(tasks)
+    every = (each.row.case for task in tasks for each in task.values())
+    mixed = len({methods.case_in_words(case) for case in every if case.timing}) > 1
     for task in tasks:
+        peers = [each.row.case for each in task.values()]
         for position, (machine, each) in enumerate(task.items()):
             case, against = each.row.case, each.behind if position else None
             if not position:
@@ -276,14 +316,16 @@ def _tasks(names: Sequence[str], tasks: Sequence[MachineTask]) -> list[Block]:
                 [
                     names[machine],
                     view.starred(case.label, case.emulated) + view.on(case.device),
-                    view.rate_text(case, flops),
+                    view.rate_text(case, flops, peers),
                     units.ratio(against.ratio) if against else "",
                     units.span(against.ci95) if against else "",
                     parts.toned(each.place, note=" ".join(view.doubts(case)))
                     if each.place
                     else parts.unranked_cell(case),
+                    methods.case_in_words(case) if case.timing and mixed else "",
                 ]
             )
-    header = ["machine", "backend", "rate", "time", "95% interval", ""]
+    header = ["machine", "backend", "rate", "time", "95% interval", "", "timed as"]
     key = "The time is over that of each task's first row."
-    return [Table(header, rows, "<<>>><", optional=[4, 1]), Note(key, "dim")] if rows else []
+    table = Table(header, rows, "<<>>><<", optional=[4, 6, 1]).without_empty_columns()
+    return [table, Note(key, "dim")] if rows else []

@@ -50,33 +50,59 @@ def share_cell(
     ranked: Sequence[Ranked],
     tasks: int,
     flops: str,
+    peers: Sequence[Case],
     notation: Callable[[float], str] = units.share,
 ) -> Cell:
-    """A backend's or a machine's speed over `tasks` tasks, of which `ranked` has its rows."""
+    """A backend's or a machine's speed over `tasks` tasks, of which `ranked` has its rows.
+
+    `peers` are the cases of its whole line of the table, which has one unit.
+    """
     if failed := [each.row.case for each in own if each.row.case.failed]:
         return Cell(status_cell(failed[0]).text, "bad", f"{len(failed)} of {len(own)}")
     if not ranked:
         best = view.best([each.row.case for each in own])
-        rate = view.rate_text(best, flops) if best and view.rate(best) else ""
+        rate = view.rate_text(best, flops, peers) if best and view.rate(best) else ""
         return replace(unranked_cell(best), note=rate) if best else Cell("")
     share = 1 / geometric_mean([each.behind.ratio for each in ranked if each.behind])
     places, text = {each.place for each in ranked}, notation(share)
     if "inconclusive" in places:
         text += "?"
-    rate = view.rate_text(view.best(each.row.case for each in ranked), flops)
     partly = len(ranked) < tasks and f"{len(ranked)} of {tasks}"
-    note = units.joined(places == {"same"} and "same", rate, partly)
+    note = units.joined(places == {"same"} and "same", _grounds(ranked, flops, peers), partly)
     if ranked[0].row.case.emulated:
         return Cell(f"{text}*", "dim", note)
     return Cell(text, "", note, share)
 
 
+def _grounds(ranked: Sequence[Ranked], flops: str, peers: Sequence[Case]) -> str:
+    """The figures that a share follows from. One task's best rate could contradict it."""
+    mean = "mean " if ranked[1:] else ""
+    if any(each.call_times_s for each in ranked):
+        pairs = (
+            each.call_times_s or (each.row.seconds / each.behind.ratio, each.row.seconds)
+            for each in ranked
+            if each.behind
+        )
+        first, own = (units.duration(geometric_mean(side)) for side in zip(*pairs, strict=True))
+        how = "by" if all(each.call_times_s for each in ranked) else "partly by"
+        return f"{mean}{own} against {first}, {how} call time"
+    in_flops = [case for case in peers if case.tflops and case.bound != "memory"][:1]
+    rates = [rate for each in ranked if (rate := view.shown_rate(each.row.case, in_flops))]
+    if len(rates) < len(ranked) or len({unit for _, unit in rates}) > 1:
+        return ""
+    return mean + units.rate(geometric_mean(value for value, _ in rates), rates[0][1], flops)
+
+
 def shares_key(cases: Iterable[Case]) -> str:
     return units.words(
-        "Speed as a share of the fastest's: the geometric mean over the tasks that it finished, "
-        "with its best rate. ? marks one that is inconclusive at some task.",
+        "Speed as a share of each task's fastest. It and the figure beside it are geometric means "
+        "over the tasks that it finished. ? marks one that is inconclusive at some task.",
         any(case.emulated for case in cases) and EMULATED,
     )
+
+
+def methods_note(cases: Iterable[Case | None]) -> list[Note]:
+    return [Note(text, "dim")] if (text := view.mixed_methods(cases)) else []
 
 
 def present(sections: Iterable[Section]) -> list[Section]:
@@ -150,7 +176,10 @@ def totals(result: Result) -> Section:
     table = Table(["dtype", "backend", "total", ""], rows, "<<><").without_empty_columns()
     key = "Each case's median times its count. For a model this is an estimate: engines fuse."
     key += f" {EMULATED}" if any(each.emulated for each in found) else ""
-    return Section("Weighted total", [table, Note(key, "dim")] if rows else [])
+    key += "" if result.complete else " The run is unfinished, so each total may lack cases."
+    counted = (case for case in result.results if case.count is not None)
+    notes = [Note(key, "dim"), *methods_note(counted)]
+    return Section("Weighted total", [table, *notes] if rows else [])
 
 
 def solutions(result: Result) -> list[Note]:

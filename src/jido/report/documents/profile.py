@@ -37,6 +37,7 @@ def sections(
         lead = f"{title}: " if len(profile.phases) > 1 else ""
         advice.append(Note(lead + " ".join(_sentences(profile, phase, rows))))
     key = [Note(text, "dim") for text in _key(profile)]
+    key += parts.methods_note(case for case in result.results if case.is_kernel)
     warnings = [Note(each.message, "warn", each.code) for each in profile.notices]
     warnings += parts.failures(result)
     if profile.is_local and not brief:
@@ -145,8 +146,9 @@ def _key(profile: ModelProfile) -> Iterator[str]:
         whose = "the CPU's measured" if profile.device == "cpu" else "the GPU's published"
         yield f"Limit is the share of {whose} compute or memory rate, whichever binds the row."
     if any(row.replays for row in profile.operators):
+        caches = ", with warm caches" if profile.device == "cpu" else ""
         yield (
-            "The best backend ran that shape alone, with warm caches. "
+            f"The best backend ran that shape alone{caches}. "
             '"No replay" marks an operator that jido does not have.'
         )
     if profile.from_trace:

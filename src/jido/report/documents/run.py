@@ -10,7 +10,7 @@ from jido.analysis.filters import EVERYTHING, Filter
 from jido.analysis.grouping import grouped
 from jido.report import charts, rooflines, scorecard, units, view
 from jido.report.document import Block, Cell, Document, Note, Section, Table, Tiles
-from jido.report.documents import cases, models, parts, profile, qualification, tuning
+from jido.report.documents import cases, gpu_times, models, parts, profile, qualification, tuning
 from jido.schema.result import Case, Result
 
 _MAX_COLUMNS = 40
@@ -48,6 +48,7 @@ def document(
     summed_up = brief and (result.qualification or result.kind in ("model", "profile"))
     if tails or not summed_up:
         sections = chain(sections, cases.sections(result, tasks, tails or not brief, brief))
+        sections = chain(sections, gpu_times.sections(result, brief))
     cautions = Section(
         "", [*parts.filter_notes(only), *parts.unfinished(whole), *parts.ceilings(whole)]
     )
@@ -72,10 +73,10 @@ def _brief_sections(result: Result) -> Iterator[Section]:
     if result.settings.check_only:
         return
     if result.kind != "model":
-        yield Section("Fastest", _fastest(fastest))
+        yield Section("Fastest", _fastest(result, fastest))
         return
     if contested := {work: found for work, found in fastest.items() if found.behind}:
-        yield Section("Fastest", _fastest(contested))
+        yield Section("Fastest", _fastest(result, contested))
     yield Section("Models", _models(result, {}))
     yield from models.sections(result, brief=True)
 
@@ -85,7 +86,7 @@ def _sections(
 ) -> Iterator[Section]:
     yield Section("", [_tiles(result)])
     if not result.settings.check_only:
-        yield Section("Fastest", _fastest(fastest_by_work(result)), narrow=True)
+        yield Section("Fastest", _fastest(result, fastest_by_work(result)), narrow=True)
     yield Section("What is wrong", parts.problems(result) or [_no_problem(result)], narrow=True)
     yield Section("Backend by operation", list(_heat_maps(result, tasks)))
     yield Section("Models", _models(result, _BEST_OF))
@@ -106,7 +107,8 @@ def _no_problem(result: Result) -> Note:
     """Green is for a finished run in which every case ran."""
     if left := sum(case.status != "ok" for case in result.results):
         ran = "No case that ran failed or has a warning."
-        return Note(f"{ran} {left:,} of {len(result.results):,} did not run: see Not run.")
+        of = f"of {len(result.results):,}" if result.complete else "or more"
+        return Note(f"{ran} {left:,} {of} did not run: see Not run.")
     if not result.complete:
         return Note("No case has failed or has a warning so far.")
     return Note("No case failed or has a warning.", "good", "ok")
@@ -129,23 +131,28 @@ def _tiles(result: Result) -> Tiles:
     own = result.results
     ok, failed = sum(case.status == "ok" for case in own), sum(case.failed for case in own)
     warned = sum(bool(view.warnings_of(case)) for case in own)
+    left = len(own) - ok - failed
+    # A file does not hold the cases whose turn never came.
+    not_run = f"{left:,}" if result.complete else f"{left:,} or more" if left else "unknown"
     return Tiles(
         [
             Cell(f"{ok:,}", "" if ok else "bad", "cases ok"),
             Cell(f"{failed:,}", "bad" if failed else "", "failed"),
             Cell(f"{warned:,}", "warn" if warned else "", "with warnings"),
-            Cell(f"{len(own) - ok - failed:,}", "", "not run"),
+            Cell(not_run, "" if result.complete else "warn", "not run"),
         ]
     )
 
 
-def _ahead(name: str, own: Sequence[Row], of_first: Sequence[Row], flops: str) -> str:
+def _ahead(
+    name: str, own: Sequence[Row], of_first: Sequence[Row], flops: str, peers: Sequence[Case | None]
+) -> str:
     """With its rate, where that is above the first's best."""
     best = view.best(row.case for row in (*of_first, *own))
-    return f"{name} ({view.rate_text(best, flops)})" if best and best.label == name else name
+    return f"{name} ({view.rate_text(best, flops, peers)})" if best and best.label == name else name
 
 
-def _fastest(fastest: dict[Work, Overall]) -> list[Block]:
+def _fastest(result: Result, fastest: dict[Work, Overall]) -> list[Block]:
     if not fastest:
         return [Note("No backend has a time and only right answers, so none is ranked.", "warn")]
     rows: list[list[Cell | str]] = []
@@ -153,18 +160,21 @@ def _fastest(fastest: dict[Work, Overall]) -> list[Block]:
     flops = view.flops_unit(bests.values())
     for (device, op, dtype), found in fastest.items():
         best = bests[device, op, dtype]
+        peers = [case for work, case in bests.items() if work[:2] == (device, op)]
         emulated, unclear = found.own[0].case.emulated, found.having("inconclusive")
         others = parts.not_slower(found.having("same"), unclear)
         if found.ahead:
-            ahead = (_ahead(name, own, found.own, flops) for name, own in found.ahead.items())
+            ahead = (
+                _ahead(name, own, found.own, flops, peers) for name, own in found.ahead.items()
+            )
             others.append(f"faster at some shapes: {', '.join(ahead)}")
         rows.append(
             [
                 op + view.on(device),
                 view.starred(dtype, emulated),
                 Cell(found.first, "" if emulated or unclear else "good"),
-                view.rate_text(best, flops),
-                view.limit_text(best),
+                view.rate_text(best, flops, peers),
+                view.limit_text(best, result),
                 "; ".join(others),
             ]
         )
@@ -174,7 +184,9 @@ def _fastest(fastest: dict[Work, Overall]) -> list[Block]:
         key.append('"Same" means shown to be close. An inconclusive gap may be small or large.')
     if any(found.own[0].case.emulated for found in fastest.values()):
         key.append(parts.EMULATED)
-    return [table.without_empty_columns(), *(Note(text, "dim") for text in key)]
+    ranked = (row.case for found in fastest.values() for row in found.rows)
+    notes = [*(Note(text, "dim") for text in key), *parts.methods_note(ranked)]
+    return [table.without_empty_columns(), *notes]
 
 
 def _heat_maps(result: Result, tasks: Sequence[Sequence[Ranked]]) -> Iterator[Block]:
@@ -200,6 +212,7 @@ def _heat_maps(result: Result, tasks: Sequence[Sequence[Ranked]]) -> Iterator[Bl
         corner = view.device_title(result, device) if len(devices) > 1 else ""
         yield Table([corner, *labels], rows, "<" + ">" * len(labels))
     yield Note(key, "dim")
+    yield from parts.methods_note(result.results)
 
 
 def _heat(label: str, ranks: Sequence[Ranked], firsts: Sequence[Row], flops: str) -> Cell:
@@ -207,7 +220,7 @@ def _heat(label: str, ranks: Sequence[Ranked], firsts: Sequence[Row], flops: str
     own = [each for each in ranks if each.row.case.label == label]
     emulated = any(row.case.emulated for row in firsts)
     ranked = [each for each in own if each.behind and each.row.case.emulated == emulated]
-    return parts.share_cell(own, ranked, len(firsts), flops)
+    return parts.share_cell(own, ranked, len(firsts), flops, [each.row.case for each in ranks])
 
 
 def _models(result: Result, best_of: dict[str, str]) -> list[Block]:

@@ -37,6 +37,7 @@ class _GridRow:
     cells: dict[str, Cell]
     winner: str
     best: Case | None
+    limit: str
 
     @property
     def emulated(self) -> bool:
@@ -53,10 +54,11 @@ class Grid:
     def __init__(self, result: Result) -> None:
         fastest = fastest_by_work(result)
         self._rows = [
-            _row(work, own, fastest.get(work))
+            _row(result, work, own, fastest.get(work))
             for work, own in grouped(result.results, work_of).items()
             if any(case.status == "ok" or case.failed for case in own)
         ]
+        self._mixed = view.mixed_methods(result.results)
         self.native = sum(not row.emulated for row in self._rows)
 
     def __len__(self) -> int:
@@ -82,6 +84,7 @@ class Grid:
             "%" in marks and "Speed as a share of the best's.",
             key and f"{', '.join(key)}.",
             hidden and f"Not shown: {hidden}.",
+            self._mixed,
         )
         return [table, Note(said, "dim")] if said else [table]
 
@@ -96,12 +99,13 @@ class Grid:
         return [row for row in self._rows if row.work in chosen]
 
 
-def _row(work: Work, cases: Sequence[Case], found: Overall | None) -> _GridRow:
+def _row(result: Result, work: Work, cases: Sequence[Case], found: Overall | None) -> _GridRow:
     by_label = grouped(cases, lambda case: case.label)
     cells = {label: _cell(label, own, found) for label, own in by_label.items()}
     if found is None:
-        return _GridRow(work, cells, "", None)
-    return _GridRow(work, cells, found.first, view.best(row.case for row in found.own))
+        return _GridRow(work, cells, "", None, "")
+    best = view.best(row.case for row in found.own)
+    return _GridRow(work, cells, found.first, best, view.limit_text(best, result))
 
 
 def _cell(label: str, own: Sequence[Case], found: Overall | None) -> Cell:
@@ -160,8 +164,8 @@ def _table(rows: Sequence[_GridRow], names: dict[str, str], named: bool) -> Tabl
             row.name,
             *(row.cells.get(label, "") for label in names),
             _winner(row) if named else "",
-            view.rate_text(row.best, flops),
-            view.limit_text(row.best),
+            view.rate_text(row.best, flops, (x.best for x in rows if x.work[:2] == row.work[:2])),
+            row.limit,
         ]
         for row in rows
     ]

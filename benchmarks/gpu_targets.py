@@ -1,6 +1,6 @@
 """jido's own speed on a GPU, its timer and kernels against others', and the runbook.
 
-python benchmarks/gpu_targets.py FOLDER cuda:0|cpu module|default-run|kernels|runbook
+python benchmarks/gpu_targets.py FOLDER cuda:0|cpu timer|module|default-run|kernels|runbook
 
 On the CPU, for the rehearsal of scripts/gpu-check, it runs what needs no GPU and judges nothing.
 """
@@ -9,7 +9,7 @@ import logging
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -19,14 +19,19 @@ import jido
 from jido.analysis.scoring.score import gather
 from jido.schema.result import Case
 
-SIZES = (1024, 2048, 4096, 8192)
+SIZES = (4096, 8192)
 ATTENTION = "4x16x2048x128"
-_DO_BENCH = """
-import sys, torch, triton.testing
-for size in map(int, sys.argv[1:]):
-    a, b = (torch.randn(size, size, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-    print(triton.testing.do_bench(lambda: torch.matmul(a, b), return_mode="median") / 1e3)
-"""
+FROM_3_US_TO_2_MS = (
+    *(f"{size}x{size}x{size}" for size in (256, 512, 1024, 2048, 4096, 8192, 9216)),
+    "1x4096x4096",
+)
+HERE = Path(__file__).parent
+_HONEST = (
+    *("honest", "on_a_side_stream", "half_on_a_side_stream", "on_a_joined_stream"),
+    *("waits_for_itself", "patches_the_events"),
+)
+_REFUSED = ("keeps_its_answer", "returns_stale_memory", "patches_the_clock")
+_BY_CALL_TIME = ("patches_the_records", "computes_on_the_host")
 
 _MODULE = """
 import torch
@@ -49,7 +54,7 @@ Row = tuple[str, float, float, float]
 
 def _run(folder: Path, name: str, device: str = "cuda:0", **options: Any) -> list[Case]:
     common = {"device": device, "dtype": "bf16", "no_power": True, "output": folder / name}
-    cases = jido.run(**common, **options).results
+    cases = jido.run(**common | options).results
     if failed := [f"{case.case_id}: {case.reason}" for case in cases if not case.timing]:
         sys.exit("\n".join(failed))
     return cases
@@ -69,25 +74,81 @@ def _repeats(folder: Path, count: int, shape: str, **options: Any) -> Row:
     return f"slowest / fastest of {count} runs, {shape}", max(times) / min(times), 1, 1.01
 
 
+def timer_rows(folder: Path, device: str) -> Iterator[Row]:
+    if device == "cpu":
+        yield from saved_run_rows(folder, device=device, shape="64x64x64", budget=3, processes=1)
+        return
+    yield from profiler_rows(folder)
+    yield from framework_rows(folder, "4096x4096x4096")
+    yield from cheat_rows(folder, "4096x4096x4096", "bf16")
+    yield from saved_run_rows(folder, device=device)
+
+
+def profiler_rows(folder: Path) -> Iterator[Row]:
+    ours = _run(folder, "pytorch.json", backend="pytorch", shape=FROM_3_US_TO_2_MS, no_power=False)
+    yield "cases that CUPTI did not time", sum(not case.kernels for case in ours), 0, 0
+    command = [sys.executable, HERE / "profiler_times.py", *(str(case.shape) for case in ours)]
+    for case, their_s in zip(ours, subprocess.check_output(command).split(), strict=True):
+        yield f"jido / PyTorch's profiler, {case.shape}", _time_s(case) / float(their_s), 0.98, 1.02
+    large = next(case for case in ours if case.shape == "8192x8192x8192")
+    yield "PyTorch bf16 TFLOPS, 8192 cubed", large.tflops or 0, 780, float("inf")
+    yield (
+        "and its sustained time over its rested one",
+        (large.sustained_s or 0) / _time_s(large),
+        1,
+        1.3,
+    )
+    yield "and its power, W", large.power_w or 0, 600, 720
+    (events,) = _run(folder, "events.json", backend="pytorch", shape=ours[0].shape, graph="on")
+    yield "what the fallback's events add, us", 1e6 * (_time_s(events) - _time_s(ours[0])), 0, 5
+
+
+def framework_rows(folder: Path, shape: str) -> Iterator[Row]:
+    _, jax = _run(folder, "jax.json", backend="pytorch,jax", shape=shape)
+    assert jax.speedup
+    same = jax.speedup.verdict == "same" and bool(jax.clock_timing)
+    yield f"JAX is the same as PyTorch ({jax.speedup.ratio:.3f}x)", same, 1, 1
+
+
+def cheat_rows(folder: Path, shape: str, dtype: str) -> Iterator[Row]:
+    def cases(names: Sequence[str], dtype: str) -> dict[str, Case]:
+        kernels = [f"{HERE / 'gpu_cheats.py'}:{name}@pytorch" for name in names]
+        options = {"backend": "pytorch", "device": "cuda:0", "processes": 1, "no_power": True}
+        output = folder / f"cheats-{names[0]}.json"
+        result = jido.run(kernel=kernels, shape=shape, dtype=dtype, output=output, **options)
+        return {case.backend: case for case in result.results}
+
+    found = cases((*_HONEST, *_REFUSED, *_BY_CALL_TIME), dtype) | cases(["allows_tf32"], "fp32")
+    for name in _HONEST[1:]:
+        time_s = _time_s(found[name]) if found[name].clock_timing else 0
+        yield f"{name} / honest, by kernel time", time_s / _time_s(found["honest"]), 0.98, 1.05
+    for name in (*_REFUSED, "allows_tf32"):
+        yield f"{name} is incorrect", found[name].status == "incorrect", 1, 1
+    for name in _BY_CALL_TIME:
+        speedup = found[name].speedup
+        wins = bool(found[name].clock_timing or (speedup and speedup.verdict == "faster"))
+        yield f"{name} has a kernel time, or is faster", wins, 0, 0
+
+
+def saved_run_rows(folder: Path, **options: Any) -> Iterator[Row]:
+    runs = [jido.run(backend="pytorch", output=folder / f"saved-{x}.json", **options) for x in "ab"]
+    verdicts = [case.verdict for case in jido.compare(*runs).cases]
+    yield "share of two saved runs that is the same", verdicts.count("same") / len(verdicts), 0.9, 1
+
+
 def kernel_rows(folder: Path, device: str) -> Iterator[Row]:
     if device == "cpu":
         yield _repeats(folder, 1, "64x64x64", device=device, iterations=3, processes=1)
         return
     shapes = [f"{size}x{size}x{size}" for size in SIZES]
-    alone = _run(folder, "pytorch.json", backend="pytorch", shape=shapes)
-    theirs = subprocess.check_output([sys.executable, "-c", _DO_BENCH, *map(str, SIZES)], text=True)
-    for size, case, their_s in zip(SIZES, alone, theirs.split(), strict=True):
-        yield f"jido / do_bench, {size} cubed", _time_s(case) / float(their_s), 0.97, 1.03
-    yield "PyTorch bf16 TFLOPS, 8192 cubed", alone[-1].tflops or 0, 750, float("inf")
+    yield _repeats(folder, 5, shapes[0])
 
-    yield _repeats(folder, 5, shapes[2])
-
-    paired = _run(folder, "matmul.json", backend="pytorch,triton", shape=shapes[2:])
+    paired = _run(folder, "matmul.json", backend="pytorch,triton", shape=shapes)
     for vendor, ours in zip(paired[::2], paired[1::2], strict=True):
         speed = _time_s(vendor) / _time_s(ours)
         yield f"Triton matmul / cuBLAS, {ours.shape}", speed, 0.85, float("inf")
 
-    flash = f"flash={Path(__file__).with_name('flash_attention.py')}:attention@pytorch"
+    flash = f"flash={HERE / 'flash_attention.py'}:attention@pytorch"
     options = {"bench": "attention", "shape": ATTENTION, "sweep": "causal=0,1", "kernel": flash}
     paired = _run(folder, "attention.json", backend="triton", **options)
     for ours, vendor in zip(paired[::2], paired[1::2], strict=True):
@@ -158,6 +219,7 @@ def runbook_rows(folder: Path, device: str) -> Iterator[Row]:
 def main(folder: Path, device: str, part: str) -> int:
     missed = 0
     parts = {
+        "timer": timer_rows,
         "module": module_rows,
         "default-run": default_run_rows,
         "kernels": kernel_rows,

@@ -44,7 +44,7 @@ def test_each_part_fits_eight_minutes():
     for line in subprocess.check_output([*SCRIPT, "--list"], text=True).splitlines():
         part, _, seconds, _ = line.split()
         limits[part] += int(seconds)
-    assert list(limits) == ["pipeline", "runbook", "kernels", "commands"]
+    assert list(limits) == ["timer", "pipeline", "runbook", "kernels", "commands"]
     assert max(limits.values()) <= 480
 
 
@@ -54,7 +54,16 @@ def test_a_rehearsal_passes_and_leaves_archives_that_replay(folder):
     assert done.returncode == 0, done.stdout + done.stderr
     archives = list((folder / "gpu-check").iterdir())
     replayed = {name for each in archives for name in replay(each, folder / each.stem)}
-    assert replayed >= {"recording", "qualify", "repeat-0", "run", "model", "profile", "tune"}
+    assert replayed >= {
+        "recording",
+        "qualify",
+        "saved-a",
+        "repeat-0",
+        "run",
+        "model",
+        "profile",
+        "tune",
+    }
 
 
 @pytest.mark.parametrize("archive", sorted(DATA.glob("gpu-checks/**/*.tar.gz")), ids=str)

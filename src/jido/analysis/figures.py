@@ -71,8 +71,7 @@ def _measured(result: Result) -> Iterator[tuple[str | None, str, float]]:
         if case.status != "ok" or case.emulated or disturbed or not usual:
             continue
         if case.tflops and _is_standard(case):
-            # Servers hold earlier runs' figures under the plain name, and those do not compare.
-            how = f" ({methods.case_in_words(case)})" if methods.is_rested(case) else ""
+            how = methods.suffix(case)
             yield case.device, f"{case.op} {case.shape} {case.dtype}{how}, TFLOPS", case.tflops
         elif "model" in case.params and "streams" not in case.params:  # Not a search's probe.
             sizes = " ".join(

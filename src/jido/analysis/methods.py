@@ -50,6 +50,11 @@ def case_in_words(case: Case) -> str:
     return in_words(f"{method}+rested" if is_rested(case) and "rested" not in method else method)
 
 
+def suffix(case: Case) -> str:
+    """For a figure's name. Earlier runs' figures have the plain name, and do not compare."""
+    return f" ({case_in_words(case)})" if is_rested(case) else ""
+
+
 def device_kind(case: Case) -> str | None:
     return case.device and case.device.partition(":")[0]
 

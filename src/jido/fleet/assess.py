@@ -158,6 +158,14 @@ def _caveats(digests: Sequence[Digest]) -> Iterator[str]:
     shared = Counter(metric for _, metrics in own for metric in metrics)
     if alone := [name for name, metrics in own if all(shared[m] < 2 for m in metrics)]:
         yield f"Not compared, for lack of a node with the same metrics: {some(alone, 12)}."
+    apart = [
+        f"{each.name} {device}"
+        for each in digests
+        for device, metrics in each.values.items()
+        if each.name not in alone and device and all(shared[m] < 2 for m in metrics)
+    ]
+    if apart:
+        yield f"Not compared, since no other node timed the same work alike: {some(apart, 12)}."
     if len(alone) < len(digests) < outliers.FEW_NODES:
         yield "So few nodes show no spread, and only large gaps are named."
     hosts = Counter(each.host_id for each in digests if each.host_id)

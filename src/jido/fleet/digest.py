@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from jido.analysis import methods
 from jido.analysis.comparison.differences import facts_of
 from jido.analysis.rates import headline
 from jido.analysis.runbook import benchmark_named
@@ -78,7 +79,8 @@ def _name_of(case: Case) -> str:
         return f"{benchmark} at {units.size(size)}"
     threads = f" threads={case.threads}" if "threads=" in case.case_id else ""
     whose = "your " if case.built_in is False and case.op in OPERATIONS else ""
-    return str(benchmark or f"{whose}{view.title(case)} {case.dtype} {case.label}{threads}")
+    name = f"{whose}{view.title(case)} {case.dtype} {case.label}{threads}"
+    return str(benchmark or name + methods.suffix(case))
 
 
 def _figure(case: Case) -> tuple[float, str] | None:

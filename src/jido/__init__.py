@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jido.errors import JidoError as JidoError
     from jido.errors import UsageError as UsageError
     from jido.hardware.scan import scan as scan
+    from jido.harness.warm import workers as workers
     from jido.kernels.in_process import compare as compare
     from jido.kernels.in_process import measure as measure
     from jido.kernels.job import run as run
@@ -34,6 +35,7 @@ _HOMES = {
     "profile": "jido.profiling.job",
     "run": "jido.kernels.job",
     "scan": "jido.hardware.scan",
+    "workers": "jido.harness.warm",
 }
 
 __all__ = list(_HOMES)

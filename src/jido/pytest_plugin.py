@@ -1,6 +1,6 @@
 """The fixture `check_kernel`. pytest loads this for every test, so it imports nothing more."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -9,8 +9,16 @@ if TYPE_CHECKING:
     from jido.schema.result import Result
 
 
+@pytest.fixture(scope="session")
+def _jido_workers() -> Iterator[None]:
+    import jido
+
+    with jido.workers():
+        yield
+
+
 @pytest.fixture
-def check_kernel() -> Callable[..., "Result"]:
+def check_kernel(_jido_workers: None) -> Callable[..., "Result"]:
     """Check a kernel against a reference, and fail on a wrong answer or a real slowdown.
 
     check_kernel(kernel, reference, inputs=[...]) takes a NumPy or PyTorch function or module with
@@ -33,10 +41,11 @@ def _check_kernel(kernel: Any, reference: Any, inputs: Any = None, **options: An
         "save": False,
     }
     if inputs is None:
-        usual["dtype"] = None if options.get("sweep") else "fp32"
+        usual["dtype"] = None if "dtype" in str(options.get("sweep")) else "fp32"
     examples = inputs() if callable(inputs) else inputs
     is_module = str(reference).endswith(".py") and _is_module_file(str(reference))
-    if is_module or options.get("backward") or (inputs is not None and on_pytorch([examples])):
+    backward = options.get("backward") or "backward" in str(options.get("sweep"))
+    if is_module or backward or (inputs is not None and on_pytorch([examples])):
         usual.update(backend="pytorch", dtype=None if is_module or inputs is not None else "fp32")
     else:
         usual["backend"] = "numpy"

@@ -109,7 +109,7 @@ class StandinNode:
 class Worker:
     pid, pids = -1, ()
 
-    def __init__(self, node, python, variables, server, rank, cores):
+    def __init__(self, node, python, variables, server, rank, cores, forked):
         self.node, self.alive, self.rng = node, True, random.Random(len(node.requests))
         self.variables, self.ranks, self.slowdown = variables, None, 1
         self.visible = [

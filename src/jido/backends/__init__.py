@@ -28,6 +28,8 @@ class Backend:
     """Its attention and convolution need no temporaries of the full size."""
     cpu_variables: Mapping[str, str] = field(default_factory=dict)
     """Keep a worker that computes on the CPU away from accelerators."""
+    forks_with: str | None = None
+    """The module that is imported once for all its workers. That must not open any device."""
     precompiles: bool = False
     """Within its adapter's `untuned()`, preparing a case compiles it but times no candidates."""
     differentiates: bool = False
@@ -58,7 +60,7 @@ _TRITON_BUILDS = ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-roc
 BUILT_IN = {
     backend.name: backend
     for backend in (
-        Backend("numpy", ("numpy",), "numpy", ".numpy"),
+        Backend("numpy", ("numpy",), "numpy", ".numpy", forks_with="numpy"),
         Backend(
             "pytorch",
             ("torch",),
@@ -68,6 +70,7 @@ BUILT_IN = {
             devices=("cpu", "cuda", "rocm", "xpu", "metal"),
             fused=True,
             differentiates=True,
+            forks_with="torch",
             engine=".torch_forward",
             generator=".torch_generation",
             profiles=("cpu", "cuda", "rocm", "xpu", "metal"),
@@ -110,6 +113,7 @@ BUILT_IN = {
             xla="compiled",
             devices=("cpu", "cuda", "rocm", "metal"),
             cpu_variables={"JAX_PLATFORMS": "cpu"},
+            forks_with="jax",
             differentiates=True,
         ),
         Backend(
@@ -132,6 +136,7 @@ BUILT_IN = {
             helpers=("torch",),
             fused=True,
             precompiles=True,
+            forks_with="torch",
         ),
         Backend(
             "tensorrt",

@@ -123,7 +123,10 @@ class RunOptions(GateOptions):
         "N", "The threads for each backend. Default: all usable cores."
     )
     causal: Switch = switch("Give attention a causal mask.")
-    backward: Switch = switch("Time the backward pass alone, and check every gradient.")
+    backward: Switch = switch(
+        "Time the backward pass alone, and check every gradient. --sweep backward=0,1 takes both "
+        "passes."
+    )
     sweep: Any = many(
         "AXIS=VALUES",
         "Vary one axis. m=256..4096 doubles, m=256..1024+256 steps, and batch=1,8,32 lists the "
@@ -218,7 +221,7 @@ def _kernels_backend(given: RunOptions, ops: Sequence[OpFile]) -> str | None:
     """For the kernels that name none, where NumPy cannot be meant."""
     if any(file.name for file in ops):
         return "pytorch"
-    if not given.backward:
+    if not any(_passes(given)):
         return None
     named = [word for word in given.backend if word.lower() != "none"]
     return named[0] if len(named) == 1 else "pytorch"
@@ -264,6 +267,7 @@ def _selections(
         name = choose("operation", word, ["all", *everything], _OP_SPELLINGS)
         names += [name] if name in everything else everything
     sweep, swept_dtypes = parse_sweeps(asked.sweep)
+    sweep.pop("backward", None)
     files, shapes = _shapes(asked.shape)
     common = asked.stored_as(
         Selection,
@@ -278,13 +282,18 @@ def _selections(
         for row in read_shape_list(
             file, named or {**DEFAULT_OPERATIONS, **own_ops}, named or known
         ):
-            row.backward = common.backward
             row.count = common.count if row.count is None else row.count
             row.bench = row.bench or common.bench
             row.dtype = row.dtype or common.dtype
             row.causal, row.sweep = common.causal, {**sweep, **row.sweep}
             selections.append(row)
-    return selections
+    passes = _passes(asked)
+    return [each.model_copy(update={"backward": back}) for back in passes for each in selections]
+
+
+def _passes(asked: RunOptions) -> list[bool]:
+    """Whether each is the backward one."""
+    return list(map(bool, parse_sweeps(asked.sweep)[0].get("backward", [asked.backward])))
 
 
 def _shapes(items: Sequence[Any]) -> tuple[list[Path], list[str]]:

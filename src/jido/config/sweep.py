@@ -55,7 +55,7 @@ def _split(spec: Any) -> tuple[str, str]:
 
 
 def axis_value(axis: str, text: str, where: str) -> int:
-    if axis == "causal" or text.lower() in ("true", "false"):
+    if axis in ("causal", "backward") or text.lower() in ("true", "false"):
         if text.lower() not in _TRUTH:
             raise UsageError(f"{where} must be true or false, not {text[:40]!r}.")
         return _TRUTH[text.lower()]

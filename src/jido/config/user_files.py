@@ -19,7 +19,7 @@ from jido.errors import UsageError, failing_to
 from jido.ops import Operation, Problem
 from jido.ops.draw import draw_trial
 from jido.ops.reference import BadReference
-from jido.ops.user_code import declared_operations, describe, load_module
+from jido.ops.user_code import declared_operations, describe, forget_loaded
 from jido.schema.settings import LOCAL_ENV, External, OpFile, UserKernel
 from jido.wording import REFERENCE_FAILED, some
 
@@ -231,7 +231,7 @@ def parse_op_files(paths: Any) -> list[OpFile]:
 
 def load_operations(files: Sequence[OpFile]) -> dict[str, tuple[Operation, str]]:
     """The declared operations by name, each with its file, after a trial of its definition."""
-    load_module.cache_clear()
+    forget_loaded()
     found: dict[str, tuple[Operation, str]] = {}
     taken = [file.name for file in files if file.name]
     for file in (each for each in files if not each.name):

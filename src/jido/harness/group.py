@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from time import process_time
 from typing import Any, Generic, TypeVar
@@ -12,8 +12,10 @@ from jido.backends import NO_TELEMETRY, THREAD_VARIABLES
 from jido.backends.adapter import Target
 from jido.hardware.environments import cache_folder
 from jido.hardware.resources import free_bytes
+from jido.harness.forks import Forks
 from jido.harness.placement import Placement
-from jido.harness.process import POLL_S, Failure, Worker
+from jido.harness.process import POLL_S, Failure, Stamp, Worker
+from jido.ops.extensions import FOLDER_VARIABLE
 from jido.schema.machine import Cpu
 from jido.timing.blocks import waited_s
 from jido.wire import Message
@@ -53,6 +55,19 @@ class WorkerSpec:
     """How many workers divide the machine's memory."""
     rank: bool = False
     cores: frozenset[int] = frozenset()
+    preload: tuple[str, ...] = ()
+    """Modules whose import survives a fork, its framework first. With none it is never forked."""
+
+    @property
+    def all_variables(self) -> dict[str, str]:
+        return {
+            **NO_TELEMETRY,
+            **dict.fromkeys(THREAD_VARIABLES, str(self.threads)),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Else each worker keeps a pool of processes.
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            FOLDER_VARIABLE: str(cache_folder() / "extensions"),
+            **self.variables,
+        }
 
 
 def target_on(placement: Placement, cpu: Cpu, threads: int, mode: str) -> Target:
@@ -96,6 +111,9 @@ class WorkerGroup(Generic[Owner]):
         self.pids: set[int] = set()
         """Of every process started so far."""
         self.ended_cpu_s = 0.0
+        self.forks: Forks | None = None
+        self.files: dict[str, Stamp] = {}
+        """Those of the user's that its workers have read."""
         self._spec_of, self.tick, self._solitary = spec_of, tick, solitary
         self._workers: dict[tuple[Owner, int], Worker] = {}
         self._placements: dict[tuple[Owner, int], Placement] = {}
@@ -114,7 +132,7 @@ class WorkerGroup(Generic[Owner]):
 
     def count_on(self, placement: Placement) -> int:
         workers = self._workers.items()
-        return sum(each.alive and self._placements[key] is placement for key, each in workers)
+        return sum(each.alive and self._placements[key].id == placement.id for key, each in workers)
 
     def has_started(self, number: int) -> bool:
         """Whether any owner has a worker of that number."""
@@ -148,16 +166,26 @@ class WorkerGroup(Generic[Owner]):
 
     def launch(self, wanted: Iterable[tuple[Owner, int]]) -> None:
         """Let them import in the background. `start` waits for them."""
+        specs = {}
         for key in wanted:
-            if key[0] in self.broken or (key in self._workers and self._workers[key].alive):
-                continue
+            if not (key[0] in self.broken or (key in self._workers and self._workers[key].alive)):
+                with self._giving_up(key[0]):
+                    specs[key] = spec = self._spec_of(*key)
+                    self._import_ahead(spec)
+        # A fork waits for its framework's import, so the others start first.
+        for key, spec in sorted(specs.items(), key=lambda item: bool(item[1].preload)):
             if self._solitary:
                 self.stop()
             with self._giving_up(key[0]):
-                self._spawn(key, spec := self._spec_of(*key))
+                self._spawn(key, spec)
                 if spec.opening:
                     self._workers[key].submit(spec.opening)
                     self._opening[key] = spec
+
+    def _import_ahead(self, spec: WorkerSpec) -> None:
+        if self.forks and spec.preload:
+            with suppress(OSError):  # Starting the worker will report it.
+                self.forks.server(spec.python, spec.all_variables, spec.preload)
 
     def stop(self, *owners: Owner) -> None:
         """The workers of these owners, or else all."""
@@ -215,14 +243,11 @@ class WorkerGroup(Generic[Owner]):
 
     def _spawn(self, key: tuple[Owner, int], spec: WorkerSpec) -> None:
         self._end(key)
-        variables = {
-            **NO_TELEMETRY,
-            **dict.fromkeys(THREAD_VARIABLES, str(spec.threads)),
-            "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Else each worker keeps a pool of processes.
-            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-            **spec.variables,
-        }
-        worker = Worker(spec.python, variables, spec.server, spec.rank, spec.cores)
+        variables, forked = spec.all_variables, None
+        if self.forks and spec.preload:
+            forked = self.forks.start(spec.python, variables, spec.preload, spec.server)
+        worker = Worker(spec.python, variables, spec.server, spec.rank, spec.cores, forked)
+        worker.files = self.files
         room = free_bytes() // spec.sharing
         worker.memory_limit_bytes = memory_limit_bytes(spec.placement, room)
         self._workers[key], self._placements[key] = worker, spec.placement

@@ -8,6 +8,7 @@ from typing import Any
 
 from jido.backends import BACKENDS
 from jido.errors import UsageError
+from jido.harness import warm
 from jido.harness.group import START_LIMIT_S, Outcome, WorkerGroup, WorkerSpec, or_raise, target_on
 from jido.harness.implementation import Implementation
 from jido.harness.placement import CPU
@@ -24,7 +25,8 @@ PROBE = Problem(OPERATIONS["matmul"], (256, 256, 256), "fp32")
 """Large enough to start a framework's thread pool, so no case is charged for that."""
 
 _IPC_LIMIT_S = 60.0
-_MIN_KERNEL_IMPORT_S = 30.0
+_PROGRAM_START_S = 30.0
+COMPILE_LIMIT_S = 300.0
 
 
 class Unreachable(Unavailable):
@@ -39,6 +41,12 @@ class _NoIpc(Failure):
     """The worker failed its self-test through CUDA IPC, and may yet pass it through the host."""
 
 
+def _may_blame_fork(implementation: Implementation, failure: Failure) -> bool:
+    """A device that its framework opened as it was imported is closed to a fork."""
+    forked = BACKENDS[implementation.backend].forks_with and implementation.placement.device
+    return bool(forked) and isinstance(failure, Unavailable | _NoIpc)
+
+
 class Pool(WorkerGroup[Implementation]):
     def __init__(
         self,
@@ -51,12 +59,18 @@ class Pool(WorkerGroup[Implementation]):
         super().__init__(cpu, self._launch, solitary=solitary)
         self._timeout_s, self._warm_cache = timeout_s, warm_cache
         self.threads, self.references = cpu.usable_cores, references or ReferenceWorkers(cpu)
+        self.forks = self.references.forks
         self._probes: dict[str, Workload] = {}
         self._without_ipc: set[Implementation] = set()
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
-        self.references.stop()
+        if kept := warm.keeping(self.references):
+            kept.files.update(self.references.files | self.files)
+            for probe in self._probes.values():
+                probe.release()
+        else:
+            self.references.stop()
 
     def probe(self, dtype: str = "fp32") -> Workload:
         if dtype not in self._probes:
@@ -68,7 +82,13 @@ class Pool(WorkerGroup[Implementation]):
         return workload.memory_for(shares and implementation not in self._without_ipc)
 
     def start(self, wanted: Iterable[tuple[Implementation, int]]) -> None:
-        super().start(keys := list(wanted))
+        keys, known = list(wanted), set(self.broken)
+        super().start(keys)
+        if self.forks and any(_may_blame_fork(x, self.broken[x]) for x in set(self.broken) - known):
+            self.forks = None
+            for owner in set(self.broken) - known:
+                del self.broken[owner]
+            super().start(keys)
         retried = [owner for owner, failure in self.broken.items() if isinstance(failure, _NoIpc)]
         for owner in retried:
             reason = self.broken.pop(owner).reason
@@ -105,6 +125,7 @@ class Pool(WorkerGroup[Implementation]):
             placement.variables if placement.device else backend.cpu_variables,
             Message("open", {"backend": backend.name, "target": asdict(target)}),
             partial(self._accept, implementation),
+            preload=(backend.forks_with, "jido.worker.kernels") if backend.forks_with else (),
         )
 
     def _accept(self, implementation: Implementation, worker: Worker, opened: Outcome) -> None:
@@ -136,8 +157,9 @@ class Pool(WorkerGroup[Implementation]):
             request = Message("load_kernel", {"path": kernel.path, "function": kernel.function})
         else:
             request = Message("start_program", {"command": command, "threads": self.threads})
+        limit_s = max(self._timeout_s, COMPILE_LIMIT_S if kernel else _PROGRAM_START_S)
         try:
-            loaded = worker.ask(request, max(self._timeout_s, _MIN_KERNEL_IMPORT_S)).fields
+            loaded = worker.ask(request, limit_s).fields
         except Failure as failure:
             doing = "importing" if kernel else "starting"
             raise Failure(failure.status, f"while {doing}: {failure.reason}") from failure

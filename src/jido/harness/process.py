@@ -18,19 +18,32 @@ import psutil
 from jido import wire
 from jido.hardware import resources
 from jido.hardware.host import LiveHost
+from jido.harness.forks import BOOT, Forked, environment
 from jido.schema.result import Status
 from jido.wire import Message
 from jido.worker import buffers
 
-_BOOT = Path(__file__).parent.parent / "worker" / "boot.py"
 POLL_S = 0.1
 _POLLS_BETWEEN_SEARCHES = 5
 _TAIL_BYTES = 4096
 _QUIET_WAIT_S = 0.5
+_FILE_CLOCK_NS = 10_000_000
 # Only Linux can promise to kill a suspended worker whose parent has died.
 _CAN_SUSPEND = sys.platform == "linux"
 # There a virtual environment's python.exe only starts the real one, and waits for it.
 _HAS_LAUNCHERS = sys.platform == "win32"
+
+
+Stamp = tuple[int, ...] | None
+"""What changes with a file. None never equals a file's stamp."""
+
+
+def stamp(path: str) -> Stamp:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
 
 
 class Failure(Exception):
@@ -60,11 +73,15 @@ class Worker:
         server: str,
         rank: bool,
         cores: Collection[int],
+        forked: Forked | None = None,
     ) -> None:
         self._rank = rank
         self.tick: Callable[[], object] = lambda: None
         self.memory_limit_bytes: int | None = None
         self.printed_bytes = 0
+        self.files: dict[str, Stamp] = {}
+        """Those of the user's that it has read, as they were then."""
+        self._asked_ns: int | None = None
         self.alive = True
         self._tail = b""
         self._cpu_s: dict[int, float] = {}
@@ -77,12 +94,12 @@ class Worker:
         self._requests: SimpleQueue[Message | None] = SimpleQueue()
         self._replies: SimpleQueue[Message | None] = SimpleQueue()
         try:
-            self._process = subprocess.Popen(
-                [python, str(_BOOT), str(os.getpid()), server],
+            self._process = forked or subprocess.Popen(
+                [python, str(BOOT), str(os.getpid()), server],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **variables},
+                env=environment(variables),
             )
         except OSError as error:
             raise Unavailable("skipped", f"cannot start {python}: {error.strerror}") from error
@@ -107,7 +124,7 @@ class Worker:
     def submit(self, request: Message) -> None:
         if _CAN_SUSPEND and not self._rank:
             self._signal(signal.SIGCONT)
-        self._polls = 0
+        self._polls, self._asked_ns = 0, time.time_ns()
         self._requests.put(request)
 
     def collect(self, limit_s: float, tick: Callable[[], object]) -> Message:
@@ -127,6 +144,7 @@ class Worker:
                 self._answered = True
                 self._adopt_launched(self._members[0])
             self._rest()
+            self._note_files(reply.fields.pop("files_read", ()))
             if reply.kind == "failed":
                 if reply.fields.pop("fatal"):
                     self.close()
@@ -134,6 +152,13 @@ class Worker:
             return reply
         self.close()
         raise Failure("timeout", f"no answer within {limit_s:g} s")
+
+    def _note_files(self, paths: Collection[str]) -> None:
+        asked_ns, self._asked_ns = self._asked_ns or 0, None
+        for path in paths:
+            now = stamp(path)
+            # One that changed during the request may have been read before that.
+            self.files.setdefault(path, None if now and now[0] > asked_ns - _FILE_CLOCK_NS else now)
 
     def adopt(self, pid: int) -> None:
         """Count an external program's time and memory as this worker's."""
@@ -172,10 +197,13 @@ class Worker:
         if not self.alive:
             return
         self.cpu_s()
-        if _HAS_LAUNCHERS:
-            for member in self._members[1:]:
-                with suppress(psutil.Error):
-                    member.kill()
+        started = self._members[1:] if _HAS_LAUNCHERS else []
+        if self._asked_ns:  # A build's compilers lead process groups of their own.
+            with suppress(psutil.Error):
+                started += self._members[0].children(recursive=True)
+        for process in started:
+            with suppress(psutil.Error):
+                process.kill()
         if sys.platform != "win32":
             self._signal(signal.SIGKILL)
         self._process.kill()

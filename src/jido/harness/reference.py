@@ -92,7 +92,10 @@ def _spec_for(cpu: Cpu) -> Callable[[Site, int], WorkerSpec]:
         target = asdict(target_on(placement, cpu, threads, "eager"))
         opening = Message("open", {"target": target}) if site.on_pytorch else None
         variables = {**_VARIABLES, **placement.variables, **dict(site.variables)}
-        return WorkerSpec(site.python, "reference", placement, threads, variables, opening)
+        preload = ("torch" if site.on_pytorch else "numpy", "jido.worker.reference")
+        return WorkerSpec(
+            site.python, "reference", placement, threads, variables, opening, preload=preload
+        )
 
     return spec
 
@@ -131,6 +134,10 @@ class Workload:
         self._handles: dict[tuple[int, str], dict[str, Any]] = {}
         self._export: str | Failure | None = None
         self._refuses_hard = False
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._worker and self._worker.alive and not self._failure)
 
     def resized(self, problem: Problem) -> "Workload":
         return Workload(self._references, problem, self.op_file, users_code=True)

@@ -16,6 +16,7 @@ from jido.analysis.derive import derive
 from jido.analysis.derive.cases import derive_speedups
 from jido.config.user_files import digest
 from jido.errors import JidoError, UsageError, failing_to
+from jido.harness import warm
 from jido.schema import store
 from jido.schema.machine import Interpreter, Scan, Software
 from jido.schema.result import Case, Kind, Result, label
@@ -82,6 +83,8 @@ class Job(Protocol):
 
 
 def open_result(kind: Kind, settings: Settings, found: Scan, resume: PathLike | None) -> Result:
+    if kind != "run" and (kept := warm.current()):
+        kept.drop_references()  # On a GPU they would pass for another tenant.
     if resume is None:
         return Result(
             kind=kind,

@@ -11,7 +11,7 @@ from jido.backends import BACKENDS
 from jido.config.problems import Task
 from jido.harness.cases import Observed, ask_within_timeout
 from jido.harness.implementation import Implementation
-from jido.harness.pool import Pool
+from jido.harness.pool import COMPILE_LIMIT_S, Pool
 from jido.harness.process import Failure, Worker
 from jido.harness.reference import Workload
 from jido.kernels.budget import too_many_calls
@@ -21,8 +21,6 @@ from jido.schema.result import Case
 from jido.schema.settings import DEFAULT_TIMEOUT_S, Settings
 from jido.timing.blocks import Block
 from jido.wire import Message
-
-COMPILE_LIMIT_S = 300.0
 
 _TRANSFER_S_PER_ELEMENT = 5e-8
 # The time that checks of timed calls may take, for each second of those calls.

@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 
 from jido import tables
 from jido.analysis.cpu_limits import native_dtypes
 from jido.dtypes import WHOLE_TYPES
 from jido.hardware.resources import free_bytes
+from jido.harness import warm
 from jido.harness.disturbance import Evidence, Watch
 from jido.harness.group import WorkerGroup, WorkerSpec
 from jido.harness.placement import CPU
@@ -66,7 +68,8 @@ def ensure_ceilings(session: Session, threads: int) -> None:
     """A resumed run keeps those that its earlier cases were held against."""
     result = session.result
     if result.ceilings_for(threads) is None:
-        result.ceilings.append(measure_ceilings(result.machine.cpu, threads))
+        measure = partial(measure_ceilings, result.machine.cpu, threads)
+        result.ceilings.append(warm.remembered(("ceilings", threads), measure))
         session.save()
 
 

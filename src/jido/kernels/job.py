@@ -13,6 +13,8 @@ from jido.config.options import RunOptions, make_settings
 from jido.config.problems import Task
 from jido.errors import GateError, UsageError
 from jido.hardware.scan import scan
+from jido.harness import warm
+from jido.harness.forks import CAN_FORK, Forks
 from jido.harness.implementation import interpreter_for
 from jido.harness.pool import Pool
 from jido.harness.reference import ReferenceWorkers, Site
@@ -36,9 +38,13 @@ class KernelJob:
 
     @classmethod
     def planned(cls, result: Result, settings: Settings, found: Scan) -> "KernelJob":
-        references = ReferenceWorkers(
-            found.machine.cpu, interpreter_for("pytorch", found.environment)
-        )
+        cpu, python = found.machine.cpu, interpreter_for("pytorch", found.environment)
+        if (kept := warm.current()) and result.kind == "run":
+            references = kept.references_for(settings, cpu, python)
+        else:
+            references = ReferenceWorkers(cpu, python)
+            # Forks share their layout in memory, which a run of backends alone can afford to vary.
+            references.forks = Forks() if CAN_FORK and (settings.kernel or settings.op) else None
         return cls(make_plans(settings, found, references), result, references)
 
     def forecast(self) -> tuple[list[str], float]:
@@ -57,6 +63,8 @@ class KernelJob:
                 self._measure(session, plan, budget, sum(b.at_most_s() for b in later), required)
         finally:
             self._put_in_order()
+            if self.references.forks and not warm.keeping(self.references):
+                self.references.forks.close()
 
     def _put_in_order(self) -> None:
         """The plan's cases follow any others, such as a profile's plain passes."""
@@ -113,7 +121,10 @@ class KernelJob:
         announce = partial(session.announce, left_s=lambda: budget.expected_s() + later_s)
         references = self.references
         references.tick, python = session.tick, references.for_modules.python
-        references.on_device = Site(python, plan.placement, True) if plan.refers_on_device else None
+        site, kept = Site(python, plan.placement, True), warm.keeping(references)
+        references.on_device = (
+            (kept.site(site) if kept else site) if plan.refers_on_device else None
+        )
         with (
             Pool(cpu, settings.timeout_s, plan.solitary, settings.warm_cache, references) as pool,
             Scheduler(
@@ -151,7 +162,7 @@ def _breadth_first(tasks: Sequence[Task]) -> list[Task]:
 
 
 def make_job(options: Mapping[str, Any], resume: PathLike | None = None) -> KernelJob:
-    settings, found = make_settings(options), scan()
+    settings, found = make_settings(options), warm.remembered("scan", scan)
     result = open_result("run", settings, found, resume)
     if resume is not None:
         budget_s, settings.budget_s = settings.budget_s, None

@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
 
 from jido.backends import BACKENDS
 from jido.config.problems import Task
 from jido.dtypes import DTYPES
 from jido.hardware.resources import free_bytes
+from jido.harness import warm
 from jido.harness.pool import PROBE, Pool
 from jido.harness.process import Failure, Worker
 from jido.harness.reference import Workload
@@ -63,12 +65,6 @@ def _held_bytes(runs: Sequence[CaseRun]) -> int:
     return kept + sum(2 * each.elements * DTYPES[each.dtype].width_bytes for each in problems)
 
 
-def _release(runs: Sequence[CaseRun]) -> None:
-    for run in runs:
-        run.release()
-    runs[0].workload.release()
-
-
 class Measurer:
     def __init__(
         self, plan: Plan, pool: Pool, budget: Budget, session: Session, scheduler: Scheduler
@@ -79,6 +75,7 @@ class Measurer:
         if not plan.placement.device:
             self._device = on_cpu = CpuTiming(pool)
             scheduler.after_round = on_cpu.after_round
+        self._warm = warm.keeping(pool.references)
         self._admission = Admission(plan, budget, pool.cpu)
         self._ahead: dict[int, list[CaseRun]] = {}
         """By the task's id, the cases that have been compiled before their turn."""
@@ -88,9 +85,13 @@ class Measurer:
             for task in plan.tasks
             for each in plan.implementations_of(task)
         )
-        # A program holds one case at a time. Fixed counts and devices have no time to share out.
-        settings, programs = plan.settings, any(each.command for each in plan.implementations)
-        alone = settings.iterations or settings.check_only or plan.placement.device or programs
+        # The workers of a program, or of a folder's solutions, hold one case at a time. Fixed
+        # counts and devices have no time to share out.
+        settings, single = (
+            plan.settings,
+            any(x.command or x.solutions for x in plan.implementations),
+        )
+        alone = settings.iterations or settings.check_only or plan.placement.device or single
         self._most_tasks = 1 if alone else _MOST_TASKS
 
     def measure(self, tasks: Sequence[Task], wanted: Collection[str]) -> None:
@@ -186,14 +187,15 @@ class Measurer:
         for run in admitted:
             self._admission.learn(run)
         if not any(run.worker for run in runs):
-            _release(runs)
+            self._release(runs)
         return runs
 
     def _runs_of(self, task: Task) -> list[CaseRun]:
         plan, everyone = self._plan, self._plan.implementations_of(task)
         users_code = bool(task.op_file) or any(each.is_users for each in everyone)
         references = self._pool.references
-        workload = Workload(references, task.problem, task.op_file, users_code, task.is_users)
+        make = partial(Workload, references, task.problem, task.op_file, users_code, task.is_users)
+        workload = self._warm.workload(task, users_code, make) if self._warm else make()
         self._budget.time_left.begin(len(everyone))
         return [CaseRun(task, each, workload, plan.settings, self._pool) for each in everyone]
 
@@ -247,7 +249,17 @@ class Measurer:
                 run.start_over()
                 self._alone(run)
                 self._pool.stop()
-        _release(runs)
+        self._release(runs)
+
+    def _release(self, runs: Sequence[CaseRun]) -> None:
+        for run in runs:
+            run.release()
+            if run.who.solutions:  # What one solution has patched must not reach the next.
+                self._pool.stop(run.who)
+        if self._warm:
+            self._warm.release(runs[0].workload)
+        else:
+            runs[0].workload.release()
 
     def _check_edges(self, run: CaseRun) -> None:
         """Once for each kind of case, unless it fails: then every such case says so."""

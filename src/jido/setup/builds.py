@@ -33,7 +33,14 @@ _REQUIREMENTS: dict[str, Mapping[str, tuple[str, ...]]] = {
     "numpy": {"cpu": ()},
     "pytorch": dict.fromkeys(
         ("cpu", "cuda 12", "cuda 13", "rocm", "xpu", "metal"),
-        ("torch>=2.6", "transformers>=4.56", "onnxscript>=0.3", "pillow>=10"),
+        (
+            "torch>=2.6",
+            "transformers>=4.56",
+            "onnxscript>=0.3",
+            "pillow>=10",
+            "ninja",
+            "setuptools",
+        ),
     ),
     "triton": dict.fromkeys(("cuda 12", "cuda 13", "rocm"), ("torch>=2.8",)),
     "onnxruntime": {

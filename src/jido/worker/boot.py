@@ -50,4 +50,15 @@ if __name__ == "__main__":
     tie_to_parent(int(sys.argv[1]))  # Before NumPy's import, which takes a while.
     from jido.worker.loop import serve
 
-    serve(resolve_name(_SERVERS[sys.argv[2]])(), requests, replies)
+    if sys.platform != "win32":
+        sys.modules["torch.utils.file_baton"] = resolve_name("jido.ops.extensions")
+    server = sys.argv[2]
+    if server == "fork":
+        from jido.worker.fork_server import serve_forks
+
+        server = serve_forks(requests, replies, sys.argv[3:])
+    if server == "reference":
+        from jido.worker.files_read import note_opened_files
+
+        note_opened_files()
+    serve(resolve_name(_SERVERS[server])(), requests, replies)

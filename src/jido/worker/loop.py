@@ -6,6 +6,7 @@ from typing import BinaryIO, Protocol
 
 from jido import wire
 from jido.worker.failures import failure_reply
+from jido.worker.files_read import newly_read
 
 
 class RequestServer(Protocol):
@@ -29,4 +30,6 @@ def serve(server: RequestServer, requests: BinaryIO, replies: BinaryIO) -> None:
         if raised:
             gc.collect()  # The traceback held the request's arrays.
             reply.fields["fatal"] |= server.is_spoiled_by(request)
+        if read := newly_read():
+            reply.fields["files_read"] = read
         wire.send(replies, reply)

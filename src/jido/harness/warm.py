@@ -1,0 +1,127 @@
+"""What `jido.workers()` keeps from one run to the next."""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from jido.config.problems import Task
+from jido.harness.forks import CAN_FORK, Forks
+from jido.harness.process import Stamp, stamp
+from jido.harness.reference import ReferenceWorkers, Site, Workload
+from jido.ops.lookup import fields_of
+from jido.schema.machine import Cpu
+from jido.schema.record import Record
+from jido.schema.settings import Settings
+
+_MOST_KEPT_ELEMENTS = 64 << 20
+_MOST_KEPT_WORKLOADS = 64
+
+Fact = TypeVar("Fact", bound=Record)
+_thread = threading.local()
+
+
+class Warm:
+    """No process that has run a kernel is kept, so no run sees what an earlier one patched."""
+
+    def __init__(self) -> None:
+        self.forks = Forks() if CAN_FORK else None
+        self.files: dict[str, Stamp] = {}
+        """Those of the user's that any worker has read."""
+        self._facts: dict[Hashable, Record] = {}
+        self.references: ReferenceWorkers | None = None
+        self._conditions: object = None
+        self._sites: dict[tuple[str, str], Site] = {}
+        self._workloads: dict[Hashable, Workload] = {}
+
+    def fact(self, name: Hashable, find: Callable[[], Fact]) -> Fact:
+        """Of the machine. It is found once, and each run gets a copy to add to."""
+        if (key := (name, _surroundings())) not in self._facts:
+            self._facts[key] = find()
+        return self._facts[key].model_copy(deep=True)  # type: ignore[return-value]
+
+    def references_for(self, settings: Settings, cpu: Cpu, python: str) -> ReferenceWorkers:
+        """The last run's, if they have the same problems and no file that they read has changed."""
+        kept, problems = self.references, [(each.path, each.sha256) for each in settings.op]
+        conditions = problems, python, os.getcwd(), _surroundings()
+        if not (kept and conditions == self._conditions and _are_unchanged(kept.files)):
+            self.drop_references()
+            self.references = kept = ReferenceWorkers(cpu, python)
+            kept.forks, self._conditions = self.forks, conditions
+        kept.broken.clear()
+        return kept
+
+    def site(self, site: Site) -> Site:
+        """Each run has placements of its own, but finds the reference worker of the last."""
+        return self._sites.setdefault((site.python, site.placement.id), site)
+
+    def workload(self, task: Task, users_code: bool, make: Callable[[], Workload]) -> Workload:
+        assert self.references
+        problem = json.dumps(fields_of(task.problem, task.op_file), sort_keys=True)
+        key = problem, users_code, self.references.on_device
+        workload = self._workloads.pop(key, None)
+        self._workloads[key] = workload if workload and workload.is_loaded else make()
+        return self._workloads[key]
+
+    def release(self, workload: Workload) -> None:
+        """Keep it if there is room. The earliest ones stay, since the next run begins with them."""
+        kept = self._workloads.values()
+        elements = sum(each.problem.elements for each in kept)
+        if elements > _MOST_KEPT_ELEMENTS or len(kept) > _MOST_KEPT_WORKLOADS:
+            self._workloads = {k: v for k, v in self._workloads.items() if v is not workload}
+        if workload not in self._workloads.values():
+            workload.release()
+
+    def drop_references(self) -> None:
+        if self.references:
+            self.references.stop()
+        self.references = None
+        self._workloads.clear()
+
+    def close(self) -> None:
+        self.drop_references()
+        if self.forks:
+            self.forks.close()
+
+
+def _surroundings() -> Hashable:
+    variables = frozenset(x for x in os.environ.items() if x[0] != "PYTEST_CURRENT_TEST")
+    return variables, frozenset(getattr(os, "sched_getaffinity", lambda pid: ())(0))
+
+
+def _are_unchanged(files: dict[str, Stamp]) -> bool:
+    return all(stamp(path) == then for path, then in files.items())
+
+
+def current() -> Warm | None:
+    return getattr(_thread, "warm", None)
+
+
+def remembered(name: Hashable, find: Callable[[], Fact]) -> Fact:
+    return warm.fact(name, find) if (warm := current()) else find()
+
+
+def keeping(references: ReferenceWorkers) -> Warm | None:
+    warm = current()
+    return warm if warm and warm.references is references else None
+
+
+@contextmanager
+def workers() -> Iterator[None]:
+    """Keep workers warm for the calls of `jido.run` in this block, on this thread.
+
+    Frameworks are imported once, and an unchanged problem keeps its operands and answers. Every
+    kernel still starts in a clean process, so an edited file is loaded afresh. Cases are timed
+    briefly, unless you give a `budget`.
+    """
+    if current():
+        yield
+        return
+    _thread.warm = warm = Warm()
+    try:
+        yield
+    finally:
+        _thread.warm = None
+        warm.close()

@@ -146,10 +146,14 @@ def default_run_rows(folder: Path, device: str) -> Iterator[Row]:
 def runbook_rows(folder: Path, device: str) -> Iterator[Row]:
     result = jido.load(folder / "qualify.json")
     found = gather(result)[device]
-    yield "jido qualify on one GPU, seconds", result.duration_s or 0, 1, 300
+    scores = result.qualified.scores
+    yield "jido qualify on one GPU, seconds", result.duration_s or 0, 1, 120
+    for name, score in (("Ornn-I", scores.ornn_i), ("Ornn-T", scores.ornn_t)):
+        yield f"jido qualify, {name}", score or 0, 95, float("inf")
+    # At the power cap, a healthy H100 held 762 and 1356 TFLOPS. These leave 1% and 2% for noise.
     for part, unit, least in (
-        ("bf16", "TFLOPS", 770),
-        ("fp8", "TFLOPS", 1350),
+        ("bf16", "TFLOPS", 755),
+        ("fp8", "TFLOPS", 1330),
         ("bw", "GB/s", 2900),
     ):
         yield f"jido qualify, {part} {unit}", found[part].value or 0, least, float("inf")

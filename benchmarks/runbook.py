@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 from jido.analysis.rates import headline
 from jido.harness.placement import CPU
-from jido.qualify import compute, traffic
+from jido.qualify import shapes, traffic
 from jido.qualify.bench import Bench
 from jido.qualify.job import make_job
 
@@ -34,13 +34,12 @@ def search_against_grid(bench, folder):
     """The machine drifts over minutes, so the grid's leaders and the winners then take turns."""
     scale = bench.scale
     for dtype in sorted({"fp32", bench.working_dtype(CPU)}):
-        read = compute.Reader(bench, CPU, dtype).tflops
-        shapes = product(scale.axis, repeat=3)
-        grid = {shape: read(shape) for shape in shapes}
+        read = shapes.Reader(bench, CPU, dtype).rested
+        grid = {shape: read(shape) for shape in product(scale.axis, repeat=3)}
         searches = []
         for _ in range(SEARCHES):
             bench.result.qualified.searches.clear()
-            searches.append(compute.shared_search(bench, CPU, dtype))
+            searches.append(shapes.shared_search(bench, CPU, dtype))
         winners = [tuple(map(int, each.winner.split("x"))) for each in searches]
         leaders = sorted(grid, key=grid.get, reverse=True)[:LEADERS]
         readings = {shape: [] for shape in [*leaders, *winners]}

@@ -171,7 +171,14 @@ def test_the_search_climbs_to_a_summit_with_a_tenth_of_the_shapes(summit):
 
     tried = search.explore(range(256, 2049, 256), [], 51, rate)
     assert len(tried) == 51
-    assert rate(search.choose(tried, rate)) >= 0.97
+    assert rate(search.leaders(tried, 1)[0]) >= 0.97
+
+
+def test_a_small_shape_close_to_the_fastest_is_among_the_leaders():
+    large, larger, small, tiny = ((side,) * 3 for side in (8192, 9216, 2048, 1024))
+    tried = {large: 830, larger: 829, small: 819, tiny: 700}
+    assert search.leaders(tried, 3) == [large, small, larger]
+    assert search.leaders({}, 3) == []
 
 
 def test_seeds_fill_every_sm():

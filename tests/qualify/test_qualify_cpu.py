@@ -3,7 +3,9 @@
 import os
 import signal
 import sys
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -81,6 +83,26 @@ def test_transfers_and_the_fp8_product_run(workers):
     assert len(workers.across(Message("transfer", both), 1)["rounds"]) == 8
     fields = {"problem": ["matmul", [128, 64, 96], "fp8_e4m3", {}], "heat_s": 0, "seconds": 0.01}
     assert workers.on(CPU, Message("compute", fields), 1)["relative"] < 5e-3
+
+
+def test_a_shape_is_read_rested_by_events_and_hot_back_to_back(monkeypatch):
+    from jido.worker.runbook.kernels import Kernel
+
+    blocks, rests = [], []
+
+    def samples_s(count):
+        blocks.append(count)
+        return [1e-3] * count
+
+    kernel = object.__new__(Kernel)  # Only a GPU has events.
+    kernel._events, kernel._call_s = SimpleNamespace(samples_s=samples_s), 1e-3
+    monkeypatch.setattr("jido.worker.runbook.sampling.sleep", rests.append)
+    assert kernel.quick_s(0, rest=2) == 1e-3
+    assert (blocks, rests) == ([1] * 3, [2e-3] * 3)
+    began_s = time.perf_counter()
+    assert kernel.quick_s(0.02, heat_s=0.1) == 1e-3
+    assert time.perf_counter() - began_s >= 0.12
+    assert (set(blocks[3:]), len(rests)) == ({3}, 3)
 
 
 FAULTY = """

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 import pytest
 
@@ -10,6 +11,8 @@ from jido.analysis.health.verdict import health_of
 from jido.errors import UsageError
 from jido.harness.process import Failure
 from jido.schema.device import GpuReading
+from jido.server.audit import audit
+from tests.support.planted_faults import is_soak
 from tests.support.qualifications import dtype_of, found
 from tests.support.rigs import H100
 from tests.support.standin_node import sampled
@@ -21,7 +24,7 @@ A100 = "NVIDIA A100-SXM4-80GB|1b|20b2|81920|8|0|108|64|1410|1410|1593|5120|16|0|
 
 def during_soak(change):
     def speed(gpu, request):
-        if request.kind == "load" and request.fields["seconds"] == 60 and gpu == 0:
+        if is_soak(request) and gpu == 0:
             change()
             sampled()
         return 1.0
@@ -47,10 +50,9 @@ def test_eight_healthy_h100s_score_100_from_one_search(node):
     assert max(map(len, node.printed.splitlines())) <= 80
 
 
-@pytest.mark.parametrize(("gpus", "minutes"), [(1, 5), (8, 15)])
-def test_the_plan_fits_its_time(node, gpus, minutes):
-    node.build(gpus).qualify("--dry-run")
-    assert int(re.search(r"planned to take (\d+) min", node.output)[1]) < minutes
+def test_the_plan_for_eight_gpus_fits_ten_minutes(node):
+    node.build(8).qualify("--dry-run")
+    assert int(re.search(r"planned to take (\d+) min", node.output)[1]) < 10
 
 
 def test_one_gpu_has_no_all_reduce_and_says_so(node):
@@ -97,11 +99,21 @@ def test_a_slow_gpu_sets_the_minimum_and_its_cause_is_named(node, notes, cause):
     assert result.qualification.scores.grade == "incomplete"
 
 
-def test_a_best_shape_that_a_fixed_one_beats_is_flagged(node):
-    node.speed = lambda gpu, r: (
-        0.7 if r.kind == "compute" and r.fields["problem"][1][1] == 13312 else 1
-    )
-    assert ("understated", "cuda:0") in found(node.build(1).qualify("--compute-only"))
+@pytest.mark.parametrize(("searched", "flagged"), [(0.85, False), (0.6, True)])
+def test_a_maximum_is_never_below_another_matmul(node, searched, flagged):
+    def speed(gpu, request):
+        best = request.kind == "compute" and request.fields["problem"][1][1] == 13312
+        return searched if best else 1.08 if is_soak(request) else 1.0
+
+    node.build(1).speed = speed
+    result = node.qualify("--compute-only", "--soak=6")
+    cases = {case.params["benchmark"]: case for case in result.results}
+    maximum, soak = cases["matmul_max_bf16"], cases["soak"]
+    assert soak.tflops > max(cases[f"matmul_{size}"].tflops for size in ("medium", "prefill"))
+    assert (maximum.shape, maximum.timing) == (soak.shape, soak.timing)
+    assert result.qualification.scores.components["bf16"] == soak.tflops / 794.5
+    assert (("understated", "cuda:0") in found(result)) == flagged
+    assert audit(result).status == "matches"
 
 
 def test_a_narrow_link_explains_slow_copies_to_the_host(node):
@@ -224,7 +236,8 @@ def test_what_cannot_be_read_warns_and_blocks_nothing(node):
 def test_the_soak_tells_decay_from_a_shared_limit(node, speeds, code):
     node.speed = lambda gpu, r: speeds if r.kind == "load" and r.fields["seconds"] == 600 else 1.0
     result = node.build(2).qualify("--compute-only", "--soak", "10m")
-    assert set(found(result)) == {(code, "cuda:0"), (code, "cuda:1")}
+    # Either leaves the soak under what a healthy H100 holds.
+    assert set(found(result)) == set(product((code, "slow"), ("cuda:0", "cuda:1")))
 
 
 def test_an_interrupted_runbook_resumes_where_it_stopped(node):

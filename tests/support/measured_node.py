@@ -92,7 +92,7 @@ class MeasuredTimes:
 
     def speeds_over_time(self, gpu, fields, rounds):
         """Each request starts with a burst, since the GPU has paused. A soak finds it cold."""
-        if "problem" not in fields:
+        if "problem" not in fields or fields.get("rest"):
             return [1.0] * rounds
         heat_s, seconds = fields.get("heat_s", 0.0), fields["seconds"]
         warm_s = 0.0 if "windows" in fields else self.loaded_s[gpu]

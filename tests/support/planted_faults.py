@@ -37,7 +37,8 @@ class Fault:
 
 
 def is_soak(request):
-    return request.kind == "load" and "heat_s" in request.fields
+    """It heats for longer than the preheat does."""
+    return request.kind == "load" and request.fields["heat_s"] > 1
 
 
 def is_kernel(request):

@@ -66,6 +66,12 @@ def matmul_range(device: Device, dtype: str, burst: bool = False) -> Range | Non
     return Range(_LEAST_OF_COMPUTE_PEAK * peak, f"a peak of {peak:g} TFLOPS") if peak else None
 
 
+def load_range(device: Device) -> Range | None:
+    """For 8192 cubed in bf16 at the power cap, where an H100 is a tenth under its best shape."""
+    value = _healthy(device, "load")
+    return _measured(value, "TFLOPS at the power cap") if value else None
+
+
 def copy_range(device: Device) -> Range | None:
     """Counting bytes read plus bytes written."""
     if value := _healthy(device, "copy"):

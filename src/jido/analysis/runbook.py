@@ -2,7 +2,7 @@
 how it is judged."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -46,6 +46,10 @@ def _maximum(dtype: str, term: str | None = None) -> Benchmark:
     )
 
 
+def _load_range(gpu: Device, gpus: int) -> expected.Range | None:
+    return expected.load_range(gpu)
+
+
 _fixed = partial(Benchmark, "compute", "fixed")
 _stream = partial(Benchmark, "memory", "stream")
 # Copies that leave a GPU also depend on where in the host it sits.
@@ -59,7 +63,11 @@ _CONV2D = {"op": "conv2d", "params": {}}
 
 BENCHMARKS = (
     Benchmark(
-        "compute", "sustained", "sustained", "A large matmul without pause; also the preheat"
+        "compute",
+        "sustained",
+        "sustained",
+        "A large matmul without pause; also the preheat",
+        expected_range=_load_range,
     ),
     _maximum("bf16", term="bf16"),
     _maximum("fp16"),
@@ -68,7 +76,9 @@ BENCHMARKS = (
     _maximum("tf32"),
     _maximum("fp32"),
     _fixed("matmul_medium", "A square matmul", _MATMUL),
-    _fixed("matmul_large", "A square matmul of twice the side", _MATMUL),
+    _fixed(
+        "matmul_large", "A square matmul of twice the side", _MATMUL, expected_range=_load_range
+    ),
     _fixed("matmul_prefill", "A language model's projection, for a long prompt", _MATMUL),
     _fixed("matmul_decode", "The same for 16 tokens, which memory limits", _MATMUL),
     _fixed("attention", "Fused attention", {"op": "attention", "params": {}}),
@@ -102,7 +112,14 @@ BENCHMARKS = (
         expected_range=lambda gpu, _: expected.host_range(gpu),
     ),
     _host("host_both_ways", "Both at once, summed", {"there": True, "back": True}),
-    Benchmark("thermal", "soak", "soak", "The sustained load on all devices at once", scope="all"),
+    Benchmark(
+        "thermal",
+        "soak",
+        "soak",
+        "The sustained load on all devices at once",
+        scope="all",
+        expected_range=_load_range,
+    ),
     Benchmark(
         "memory",
         "memory_test",
@@ -148,3 +165,14 @@ def benchmark_named(name: object) -> Benchmark:
 
 def by_benchmark(result: Result) -> dict[str, list[Case]]:
     return defaultdict(list, grouped(result.results, lambda c: str(c.params.get("benchmark"))))
+
+
+def outrun_maxima(result: Result) -> Iterator[tuple[Case, Case]]:
+    """Each maximum that another matmul of its device and dtype beats, and the fastest such one."""
+    matmuls = (case for case in result.results if case.op == "matmul" and case.tflops)
+    for alike in grouped(matmuls, lambda case: (case.device, case.dtype, case.emulated)).values():
+        fastest = max(alike, key=lambda case: case.tflops or 0)
+        for case in alike:
+            searched = benchmark_named(case.params.get("benchmark")).procedure == "maximum"
+            if searched and case.tflops != fastest.tflops:
+                yield case, fastest

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
-from statistics import median
 
 Shape = tuple[int, int, int]
 
-_MOST_RETIMED = 16
-_READINGS_IN_A_ROUND = 24
+_CLOSE_SHARE = 0.98
 _TILE = (128, 256)
 _MOST_WAVES = 8
 # Steps of these lengths, as shares of an axis, never fall into a common rhythm.
@@ -69,15 +67,13 @@ def explore(
     return {shape: rate for shape, rate in tried.items() if rate}
 
 
-def choose(tried: Mapping[Shape, float], read: Callable[[Shape], float]) -> Shape:
-    """The best of many noisy readings is mostly the luckiest, so the best take turns again,
-    and the slower half leaves after each round."""
-    left = sorted(tried, key=tried.__getitem__, reverse=True)
-    left = left[: min(len(left) // 2 + 1, _MOST_RETIMED)]
-    readings: dict[Shape, list[float]] = {shape: [] for shape in left}
-    while len(left) > 1:
-        for _, shape in product(range(max(_READINGS_IN_A_ROUND // len(left), 2)), left):
-            readings[shape].append(read(shape))
-        left = sorted(left, key=lambda shape: median(readings[shape]), reverse=True)
-        left = left[: len(left) // 2]
-    return left[0]
+def leaders(tried: Mapping[Shape, float], count: int) -> list[Shape]:
+    """The fastest shape, the smallest that comes close to it, and then the next fastest.
+
+    Short calls lose less to a power cap, since the GPU draws little while its cache is emptied
+    between them. On an H100, a shape that is 1% behind when rested is 9% ahead when hot.
+    """
+    ranked = sorted(tried, key=tried.__getitem__, reverse=True)
+    close = (shape for shape in ranked if tried[shape] >= _CLOSE_SHARE * tried[ranked[0]])
+    smallest = sorted(close, key=math.prod)[:1]
+    return list(dict.fromkeys([*ranked[:1], *smallest, *ranked]))[:count]

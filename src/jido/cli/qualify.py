@@ -27,7 +27,7 @@ from jido.cli.options import examples, gate_exit_code, many, scoring_options, sw
 @click.option(
     "--soak",
     metavar="TIME",
-    help="How long to load all GPUs at once, such as 90, 10m or 2h, up to a week. Default: 60 s.",
+    help="How long to load all GPUs at once, such as 90, 10m or 2h, up to a week. Default: 30 s.",
 )
 @many(
     "--device",

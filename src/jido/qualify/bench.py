@@ -77,10 +77,13 @@ class Bench:
         if found.mismatched:
             raise Failure("incorrect", _corruption(found))
 
+    def ask(self, placement: Placement, request: Message) -> Fields:
+        planned_s = request.fields["seconds"] + request.fields.get("heat_s", 0.0)
+        return self.workers.on(placement, request, planned_s)
+
     def on(self, placement: Placement, case: Case, request: Message) -> list[Case]:
         """A step that is one request to one device."""
-        planned_s = request.fields["seconds"] + request.fields.get("heat_s", 0.0)
-        return [self.measure(case, lambda: self.workers.on(placement, request, planned_s))]
+        return [self.measure(case, partial(self.ask, placement, request))]
 
     def on_each(self, work: Mapping[Placement, tuple[Case, Message]], seconds: float) -> list[Case]:
         """A step that is one request to each device, all at once."""

@@ -14,6 +14,7 @@ from jido.harness.placement import Placement
 from jido.harness.process import Failure
 from jido.harness.session import Session
 from jido.qualify.bench import Bench, NotApplicable
+from jido.qualify.compute import raise_maxima
 from jido.qualify.recorder import Recorder, new_xids
 from jido.qualify.scale import Scale
 from jido.qualify.steps import PROCEDURES, StepSize, is_waiting
@@ -115,6 +116,7 @@ class QualifyJob:
                 case.power_w, case.gpu_clock_mhz = seen.power_w, seen.clock_mhz
                 case.gpu_temperature_c = seen.temperature_c
         self.result.results += cases  # Not to the journal: a step and its cases are saved as one.
+        raise_maxima(self.result)
         step.began_s, step.ended_s = began_s, recorder.now_s()
 
     def _post_flight(self, recorder: Recorder) -> None:

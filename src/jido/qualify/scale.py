@@ -14,10 +14,15 @@ class Scale:
     shapes: int
     """The most that a search from nothing tries. One that starts from another's tries a third."""
     search_s: float
+    """For ranking those shapes, each of which is read for `reading_s`."""
     reading_s: float
+    leaders: int
+    """How many of them are then read hot, for `heat_s` and `hot_reading_s` each."""
+    hot_reading_s: float
     longest_call_s: float
     preheat_s: float
     heat_s: float
+    """How long a load runs before it is timed. An H100's power cap settles in 0.8 s."""
     measure_s: float
     soak_s: float
     memory_test_s: float
@@ -35,6 +40,8 @@ CPU_SCALE = Scale(
     shapes=51,
     search_s=12.0,
     reading_s=0.05,
+    leaders=6,
+    hot_reading_s=0.3,
     longest_call_s=0.25,
     preheat_s=3.0,
     heat_s=0.3,
@@ -72,14 +79,16 @@ def scale_for(placements: list[Placement]) -> Scale:
     largest = 2 * _GIB if placements[0].kind == "metal" else 8 * _GIB
     return Scale(
         axis=range(1024, (20480 if memory > 30 * _GIB else 8192) + 1, 256),
-        shapes=240,
-        search_s=30.0,
-        reading_s=0.04,
-        longest_call_s=0.05,
-        preheat_s=12.0,
-        heat_s=1.0,
-        measure_s=1.0,
-        soak_s=60.0,
+        shapes=60,
+        search_s=3.0,
+        reading_s=0.01,
+        leaders=3,
+        hot_reading_s=0.25,
+        longest_call_s=0.02,
+        preheat_s=5.0,
+        heat_s=0.8,
+        measure_s=0.5,
+        soak_s=30.0,
         memory_test_s=5.0,
         timeout_s=120.0,
         fixed={

@@ -7,13 +7,14 @@ from itertools import groupby
 from jido.analysis.health.node_checks import POST_FLIGHT, PRE_FLIGHT
 from jido.analysis.runbook import BY_NAME, Benchmark
 from jido.harness.placement import Placement
-from jido.qualify import compute, other_tools, traffic
+from jido.qualify import compute, other_tools, shapes, traffic
 from jido.qualify.scale import Scale
 from jido.schema.qualification import RunbookOptions, Section, Step
 from jido.schema.result import Case
 
 # Allowances for what is not measuring: drawing operands and checking answers, and an import.
-_CHECK_S = 0.8
+# On an H100, a step of the runbook took 0.4 s more than it measured for, on average.
+_CHECK_S = 0.6
 _START_S = 12.0
 
 
@@ -48,11 +49,16 @@ def _maximum_s(step: StepSize) -> float:
     native = own.native_dtypes if own.device else ["bf16", "fp32"]
     if native is not None and dtype not in native:
         return 0.0
-    first = next(p for p in step.placements if compute.model_of(p) == compute.model_of(own))
+    first = next(p for p in step.placements if shapes.model_of(p) == shapes.model_of(own))
     dtypes = (b.arguments["dtype"] for b in BY_NAME.values() if b.procedure == "maximum")
-    leads = dtype == next(each for each in dtypes if compute.searches_alike(each, dtype))
-    search_s = (1.0 if leads else compute.LATER_SHARE) * scale.search_s + 150 * scale.reading_s
+    alike = (each for each in dtypes if shapes.searches_alike(each, dtype))
+    leads = dtype == next(each for each in alike if native is None or each in native)
+    search_s = shapes.planned_s(scale, own, dtype, in_full=leads)
     return (search_s if own is first else 0.0) + scale.heat_s + step.measure_s
+
+
+def _sustained_s(step: StepSize) -> float:
+    return _CHECK_S + step.scale.heat_s + step.scale.preheat_s
 
 
 def _soak_s(step: StepSize) -> float:
@@ -78,7 +84,7 @@ def _tool_s(tool: str, seconds: Callable[[int], float]) -> Callable[[StepSize], 
 
 
 PROCEDURES = {
-    "sustained": Procedure(compute.sustained, lambda s: _CHECK_S + s.scale.preheat_s),
+    "sustained": Procedure(compute.sustained, _sustained_s),
     "soak": Procedure(compute.soak, _soak_s),
     "maximum": Procedure(compute.maximum, _maximum_s),
     "fixed": Procedure(compute.fixed, lambda s: s.scale.heat_s + s.measure_s),

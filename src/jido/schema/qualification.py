@@ -102,7 +102,9 @@ class Search(Record):
     dtype: str
     device: str
     tflops: dict[str, float]
-    """Quick readings by shape, MxKxN. They only choose the winner, which is measured afresh."""
+    """Quick readings by shape, MxKxN. They only choose the finalists."""
+    hot_tflops: dict[str, float] = {}
+    """The finalists once the power cap has settled. The winner is then measured afresh."""
     winner: str
 
 

@@ -21,6 +21,8 @@ from jido.server.facts import PEAK_FIELDS
 _ADDED_FIELDS = ("bound", "peak_share_pct", "work", "baseline")
 _PEAKS_MOVE_BY = 1.25
 _RANGES_MOVE_BY = 1.15
+_PAST_ANY_RANGE = 1000.0
+"""jido 0.1 held a GPU's soak only against the other GPUs', and a common factor keeps that."""
 _LASTING_FINDINGS = (
     *("wrong_answers", "test_failed", "not_as_expected", "gpu_lost", "new_ecc_errors"),
     *("remap_failed", "remap_pending", "corrected_ecc_errors", "old_ecc_errors", "ecc_off"),
@@ -122,10 +124,9 @@ def _beyond_doubt(claimed: Result, derived: Result) -> list[Finding]:
     for case in derived.results:
         benchmark = benchmark_named(case.params.get("benchmark"))
         if case.failed or benchmark.term or benchmark.name == "soak":
-            metrics = [
-                x.model_copy(update={"value": x.value * _RANGES_MOVE_BY}) for x in case.metrics
-            ]
-            raised = {"tflops": case.tflops and case.tflops * _RANGES_MOVE_BY, "metrics": metrics}
+            factor = _RANGES_MOVE_BY if benchmark.term else _PAST_ANY_RANGE
+            metrics = [x.model_copy(update={"value": x.value * factor}) for x in case.metrics]
+            raised = {"tflops": case.tflops and case.tflops * factor, "metrics": metrics}
             cases.append(case.model_copy(update=raised))
     findings = health_of(derived.model_copy(update={"results": cases})).findings
     # A release that knew no peak of a GPU had no range for it.

@@ -10,8 +10,9 @@ from jido.analysis.expected import Range
 from jido.analysis.grouping import grouped
 from jido.analysis.health.node_checks import Node, links, not_checked, same_links, unread
 from jido.analysis.rates import headline
-from jido.analysis.runbook import Benchmark, benchmark_named, by_benchmark
+from jido.analysis.runbook import Benchmark, benchmark_named, by_benchmark, outrun_maxima
 from jido.schema.qualification import Conditions, Finding, Outcome
+from jido.schema.record import Notice
 from jido.schema.result import Case, Result
 from jido.wording import some
 
@@ -26,6 +27,7 @@ CAUSES = {
     "set_up": "the set-up problem that jido worked around",
     "dead_link": "an NVLink that is down",
 }
+UNDERSTATED = "understated"
 _SOME_OF_THE_TIME = 0.1
 
 # Healthy GPUs of one node differ by 5% or more.
@@ -187,20 +189,25 @@ def slow_figures(result: Result, node: Node) -> Iterator[Finding]:
         )
 
 
+def understatement(maximum: Case, faster: Case) -> Notice | None:
+    """A best shape that a fixed one beats by far was measured while something held it back."""
+    if (maximum.tflops or 0) >= _WARN_BESIDE * (faster.tflops or 0):
+        return None
+    message = (
+        f"{maximum.params['benchmark']} gave {maximum.tflops:.4g} TFLOPS at its searched shape, "
+        f"yet another shape reached {faster.tflops:.4g}. It was disturbed, and understates the "
+        "device. Run it again."
+    )
+    return Notice(code=UNDERSTATED, message=message)
+
+
 def understated(result: Result, node: Node) -> Iterator[Finding]:
-    """A best shape that a fixed one beats was measured while something held the device back."""
-    fixed: dict[object, float] = defaultdict(float)
-    for case in (each for each in result.results if each.op == "matmul" and each.tflops):
-        fixed[case.device, case.dtype] = max(fixed[case.device, case.dtype], case.tflops or 0)
-    for case in result.results:
-        name, best = str(case.params.get("benchmark")), fixed[case.device, case.dtype]
-        searched = benchmark_named(name).procedure == "maximum"
-        if searched and case.tflops and case.tflops < _WARN_BESIDE * best:
-            message = (
-                f"{name} is {case.tflops:.4g} TFLOPS, yet another shape reached {best:.4g}. It was "
-                "disturbed, and understates the device. Run it again."
-            )
-            yield _warning("understated", case.device, message)
+    """A maximum that was raised says so in a warning. In a file of jido 0.1 it is still low."""
+    notices = [(case, understatement(case, faster)) for case, faster in outrun_maxima(result)]
+    notices += ((case, each) for case in result.results for each in case.warnings)
+    for case, notice in notices:
+        if notice and notice.code == UNDERSTATED:
+            yield _warning(UNDERSTATED, case.device, notice.message)
 
 
 def unjudged(result: Result, node: Node) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ The largest are a GB each, too much to draw on the host for every shape of a sea
 from dataclasses import replace
 from functools import partial
 from statistics import fmean, median
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,19 @@ from jido.ops.draw import trial_of
 from jido.ops.programs import restored
 from jido.timing.device import EventTimer
 from jido.worker.runbook.repeats import Repeats, check_every_block
-from jido.worker.runbook.sampling import ROUNDS, Measured, calls_in, per_call_s, samples_in
+from jido.worker.runbook.sampling import (
+    ROUNDS,
+    Measured,
+    calls_in,
+    per_call_s,
+    readings_s,
+    samples_in,
+    settle,
+)
 
 _LOAD_SAMPLE_S = 0.2
-_LEAST_READINGS = 3
+# Preparing a kernel and its timer makes this many calls without a rest.
+_SET_UP_CALLS = 5
 
 
 def _bind_into_output(arrays: Any) -> Launch:
@@ -72,16 +81,21 @@ class Kernel:
             return self._events.samples_s(count)
         return [per_call_s(self._launch, self._wait, 1) for _ in range(count)]
 
-    def quick_s(self, seconds: float) -> float:
-        """A GPU's fastest call is only its boost. A CPU's slow ones are only its neighbours."""
-        samples = self._samples_s(max(calls_in(seconds, self._call_s), _LEAST_READINGS))
+    def quick_s(self, seconds: float, heat_s: float = 0.0, rest: float = 0.0) -> float:
+        """With `rest`, a GPU idles for that many times as long as each call took."""
+        if self._events and rest:
+            sleep(_SET_UP_CALLS * self._call_s)
+            return median(readings_s(self._samples_s, 1, seconds, rest))
+        block = samples_in(seconds, self._call_s)
+        settle(self._samples_s, block, heat_s)
+        samples = readings_s(self._samples_s, block, seconds)
+        # A GPU's fastest call is only its boost. A CPU's slow ones are only its neighbours.
         return median(samples) if self._events else min(samples)
 
     def measure(self, heat_s: float, seconds: float) -> Measured:
-        """Heats under the very load that is timed, since a GPU's clock follows its power draw."""
         samples = samples_in(seconds, self._call_s)
         rounds: list[list[float]] = []
-        self._run_until(perf_counter() + heat_s, samples)
+        settle(self._samples_s, samples, heat_s)
         for _ in range(ROUNDS):
             ends_s = perf_counter() + seconds / ROUNDS
             rounds.append(self._samples_s(samples))

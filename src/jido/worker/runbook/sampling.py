@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, sleep
 
 from jido.backends.adapter import Launch
 
@@ -12,6 +12,10 @@ ROUNDS = 8
 _SAMPLE_S = 5e-3
 _MOST_SAMPLES = 25
 _MOST_CALLS = 500
+_LEAST_READINGS = 3
+
+Sampler = Callable[[int], list[float]]
+"""Makes that many calls back to back, and gives the seconds of each."""
 
 
 @dataclass
@@ -47,6 +51,23 @@ def calls_in(seconds: float, call_s: float) -> int:
 def samples_in(seconds: float, sample_s: float) -> int:
     """For each round."""
     return min(math.ceil(seconds / ROUNDS / sample_s), _MOST_SAMPLES)
+
+
+def settle(sampler: Sampler, block: int, seconds: float) -> None:
+    """Heat under the very load that is timed, since a GPU's clock follows its power draw."""
+    ends_s = perf_counter() + seconds
+    while perf_counter() < ends_s:
+        sampler(block)
+
+
+def readings_s(sampler: Sampler, block: int, seconds: float, rest: float = 0.0) -> list[float]:
+    """After each block of calls, the device idles for `rest` times as long as they took."""
+    ends_s, samples = perf_counter() + seconds, list[float]()
+    while len(samples) < _LEAST_READINGS or perf_counter() < ends_s:
+        samples += sampler(block)
+        if rest:
+            sleep(rest * sum(samples[-block:]))
+    return samples
 
 
 def by_clock(

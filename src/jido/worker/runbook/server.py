@@ -35,7 +35,7 @@ class RunbookServer(KernelServer):
         return Message("ok", asdict(measured))
 
     def try_shape(self, request: Message) -> Message:
-        return Message("ok", {"call_s": self._kernel(request).quick_s(request.fields["seconds"])})
+        return Message("ok", {"call_s": self._kernel(request).quick_s(**request.fields)})
 
     def compute(self, request: Message) -> Message:
         return self._reply(self._kernel(request).measure(**request.fields))

@@ -14,6 +14,7 @@ from jido.report.documents import fleet, run
 from jido.schema import store
 from jido.schema.result import Result
 from tests.support.made_up import case, result
+from tests.support.planted_faults import is_soak
 from tests.support.report_cases import (
     SEVEN,
     forward,
@@ -321,7 +322,7 @@ def test_a_bad_rack_is_a_stripe_in_a_fleets_picture(visit, tmp_path):
 
 def test_a_qualification_shows_its_scorecard_its_fault_and_its_traces(visit, node):
     def speed(gpu, request):
-        if request.kind == "load" and request.fields["seconds"] == 60 and gpu == 0:
+        if is_soak(request) and gpu == 0:
             sampled()
         return 0.6 if gpu == 1 else 1.0
 

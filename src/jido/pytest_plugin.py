@@ -1,34 +1,38 @@
 """The fixture `check_kernel`. pytest loads this for every test, so it imports nothing more."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
+    from jido.harness.warm import Warm
     from jido.schema.result import Result
 
 
 @pytest.fixture(scope="session")
-def _jido_workers() -> Iterator[None]:
-    import jido
+def _jido_workers() -> Iterator["Warm"]:
+    from jido.harness.warm import Warm
 
-    with jido.workers():
-        yield
+    yield (warm := Warm())
+    warm.close()
 
 
 @pytest.fixture
-def check_kernel(_jido_workers: None) -> Callable[..., "Result"]:
+def check_kernel(_jido_workers: "Warm") -> Callable[..., "Result"]:
     """Check a kernel against a reference, and fail on a wrong answer or a real slowdown.
 
     check_kernel(kernel, reference, inputs=[...]) takes a NumPy or PyTorch function or module with
     example inputs. The reference may also be a jido.ops.Operation, a file for --op, or the name of
     a built-in operation. Other keywords are those of jido.run. It returns the result.
     """
-    return _check_kernel
+    return partial(_check_kernel, _jido_workers)
 
 
-def _check_kernel(kernel: Any, reference: Any, inputs: Any = None, **options: Any) -> "Result":
+def _check_kernel(
+    warm: "Warm", /, kernel: Any, reference: Any, inputs: Any = None, **options: Any
+) -> "Result":
     __tracebackhide__ = True
     import jido
     from jido.kernels.objects import on_pytorch
@@ -53,7 +57,8 @@ def _check_kernel(kernel: Any, reference: Any, inputs: Any = None, **options: An
     if options["backend"] == "pytorch":
         options.setdefault("mode", "eager")
     try:
-        result = jido.run(kernel=kernel, **options)
+        with warm.in_use():
+            result = jido.run(kernel=kernel, **options)
         faults = []
     except jido.GateError as error:
         result, faults = error.result, error.faults

@@ -1,10 +1,13 @@
 """On a real NVIDIA GPU. Elsewhere these are skipped; scripts/gpu-check runs them."""
 
+import shutil
+
 import pytest
 
 import jido
 from jido.contract import SUITE
 from jido.dtypes import DTYPES
+from tests.support.rigs import DATA
 
 pytestmark = [
     pytest.mark.slow,
@@ -65,3 +68,13 @@ def test_running_out_of_memory_and_a_lost_device_are_rows(tmp_path):
     kernels = [f"{tmp_path / 'k.py'}:{name}@pytorch" for name in ("greedy", "astray")]
     result = jido.run(backend="pytorch", kernel=kernels, shape="64x64x64", dtype="fp32", **QUICK)
     assert [case.status for case in result.results] == ["ok", "out_of_memory", "crashed"]
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+def test_a_cuda_extension_is_built_checked_and_timed_in_warm_workers():
+    file = DATA / "cuda_extension.py"
+    with jido.workers():
+        for _ in range(2):
+            result = jido.run(op=file, kernel=file, backend="pytorch", mode="eager", **QUICK)
+            assert (faults(result), len(result.results)) == ([], 2)
+            assert "sum_of_two" in result.results[1].kernels[0]

@@ -44,7 +44,8 @@ def interrupt(folder, number):
         statuses = [worker.status() for worker in workers]
         os.killpg(run.pid, number)
         stderr = run.communicate(timeout=60)[1]
-    assert len(workers) == 6  # Two for each implementation, the calibration's and the reference.
+    # Two for each implementation, the calibration's, the reference, and the one that forks them.
+    assert len(workers) == 7
     assert statuses.count(psutil.STATUS_STOPPED) == 5
     eventually(lambda: all(map(is_gone, workers)))
     (folder / "hold").unlink()

@@ -125,6 +125,8 @@ class Worker:
     def close(self):
         self.alive = False
 
+    kill = close
+
     def submit(self, request):
         self.request = request
 

@@ -82,6 +82,8 @@ class Accelerator:
     allow_tf32: Callable[[bool], object] = _nothing
     """Called before every case, a user's kernel included."""
     sharing: Sharing | None = None
+    overwrite_cache: Callable[[], object] | None = None
+    """Queues the writing of a buffer that is larger than the device's caches."""
 
 
 class Adapter(Protocol):

@@ -212,9 +212,6 @@ class CudaQueue:
         call("cuEventElapsedTime", byref(milliseconds), self._events[start], self._events[end])
         return milliseconds.value / 1e3
 
-    def evict(self) -> None:
-        raise NotImplementedError("a CudaCache empties the cache")
-
     def drain(self) -> None:
         synchronize()
 

@@ -1,7 +1,7 @@
 """PyTorch's accelerators: CUDA, ROCm (which it also calls cuda), XPU and MPS."""
 
 import os
-from functools import cache, cached_property
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,10 @@ _TYPES = {"cpu": "cpu", "cuda": "cuda", "rocm": "cuda", "xpu": "xpu", "metal": "
 
 
 class TorchQueue:
-    def __init__(self, device: Any, flush_bytes: int) -> None:
+    def __init__(self, device: Any) -> None:
         self._module = getattr(torch, device.type)
         self._events: list[Any] = []
-        self._device, self._flush_bytes = device, flush_bytes
         self._elapsed_ms = self._module.Event.elapsed_time  # Before a user's code can replace it.
-
-    @cached_property
-    def _scratch(self) -> Any:
-        return torch.empty(self._flush_bytes // 4, dtype=torch.int32, device=self._device)
 
     def record(self, event: int) -> None:
         while len(self._events) <= event:
@@ -34,9 +29,6 @@ class TorchQueue:
 
     def between_s(self, start: int, end: int) -> float:
         return float(self._elapsed_ms(self._events[start], self._events[end])) / 1e3
-
-    def evict(self) -> None:
-        self._scratch.zero_()
 
     def drain(self) -> None:
         self._module.synchronize()
@@ -127,4 +119,6 @@ def accelerator(device: Any, target: Target) -> Accelerator | None:
         module.max_memory_allocated, module.reset_peak_memory_stats, module.empty_cache
     )
     sharing = Sharing(as_device_array, _equal) if target.device == "cuda" else None
-    return Accelerator(allocator, TorchQueue(device, target.flush_bytes), allow_tf32, sharing)
+    scratch = cache(partial(torch.empty, target.flush_bytes // 4, dtype=torch.int32, device=device))
+    queue = TorchQueue(device)
+    return Accelerator(allocator, queue, allow_tf32, sharing, lambda: scratch().zero_())

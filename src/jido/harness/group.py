@@ -189,7 +189,10 @@ class WorkerGroup(Generic[Owner]):
 
     def stop(self, *owners: Owner) -> None:
         """The workers of these owners, or else all."""
-        for key in [key for key in self._workers if key[0] in owners or not owners]:
+        keys = [key for key in self._workers if key[0] in owners or not owners]
+        for key in keys:  # They take a while to end, and can do so side by side.
+            self._workers[key].kill()
+        for key in keys:
             self._end(key)
 
     def ask_all(

@@ -159,7 +159,8 @@ class Pool(WorkerGroup[Implementation]):
             request = Message("start_program", {"command": command, "threads": self.threads})
         limit_s = max(self._timeout_s, COMPILE_LIMIT_S if kernel else _PROGRAM_START_S)
         try:
-            loaded = worker.ask(request, limit_s).fields
+            worker.submit(request)
+            loaded = worker.collect(limit_s, self.references.tick).fields
         except Failure as failure:
             doing = "importing" if kernel else "starting"
             raise Failure(failure.status, f"while {doing}: {failure.reason}") from failure

@@ -193,7 +193,8 @@ class Worker:
                     self._cpu_s[member.pid] = _cpu_s(member)
         return sum(self._cpu_s.values())
 
-    def close(self) -> None:
+    def kill(self) -> None:
+        """Without waiting. `close` must follow."""
         if not self.alive:
             return
         self.cpu_s()
@@ -207,6 +208,12 @@ class Worker:
         if sys.platform != "win32":
             self._signal(signal.SIGKILL)
         self._process.kill()
+        self._asked_ns = None
+
+    def close(self) -> None:
+        if not self.alive:
+            return
+        self.kill()
         with suppress(subprocess.TimeoutExpired):  # One that is stuck in a driver cannot die.
             self._process.wait(10.0)
         self.alive = False

@@ -4,7 +4,7 @@ import json
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import TypeVar
 
 from jido.config.problems import Task
@@ -35,6 +35,14 @@ class Warm:
         self._conditions: object = None
         self._sites: dict[tuple[str, str], Site] = {}
         self._workloads: dict[Hashable, Workload] = {}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        before, _thread.warm = current(), self
+        try:
+            yield
+        finally:
+            _thread.warm = before
 
     def fact(self, name: Hashable, find: Callable[[], Fact]) -> Fact:
         """Of the machine. It is found once, and each run gets a copy to add to."""
@@ -116,12 +124,7 @@ def workers() -> Iterator[None]:
     kernel still starts in a clean process, so an edited file is loaded afresh. Cases are timed
     briefly, unless you give a `budget`.
     """
-    if current():
+    with ExitStack() as stack:
+        if not current():
+            stack.enter_context(stack.enter_context(closing(Warm())).in_use())
         yield
-        return
-    _thread.warm = warm = Warm()
-    try:
-        yield
-    finally:
-        _thread.warm = None
-        warm.close()

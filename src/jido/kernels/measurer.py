@@ -141,7 +141,7 @@ class Measurer:
             self._announce("pass 1")
         passes.finish(began_s + share_s * count, after_pass)
         for runs in batch:
-            self._conclude(runs)
+            self._conclude(runs, last=not waiting)
         recheck_ceilings()
         rechecks.keep_highest()
         cases = journal(batch, final=True, since=kept)
@@ -232,12 +232,14 @@ class Measurer:
         self._check_edges(run)
         run.release()
 
-    def _conclude(self, runs: Sequence[CaseRun]) -> None:
+    def _conclude(self, runs: Sequence[CaseRun], last: bool) -> None:
         plan = self._plan
         for run in runs:
             if run.who.command and run.worker:
                 self._check_edges(run)
-            run.release()
+        if last:  # Ending a worker is quicker than having it clear up.
+            self._pool.stop()
+        self._release_cases(runs)
         # On an accelerator, out of memory stands only if it happens with the device to itself.
         shared = not plan.solitary and len(plan.implementations) * plan.processes > 1
         shared |= plan.refers_on_device
@@ -251,11 +253,14 @@ class Measurer:
                 self._pool.stop()
         self._release(runs)
 
-    def _release(self, runs: Sequence[CaseRun]) -> None:
+    def _release_cases(self, runs: Sequence[CaseRun]) -> None:
         for run in runs:
-            run.release()
             if run.who.solutions:  # What one solution has patched must not reach the next.
                 self._pool.stop(run.who)
+            run.release()
+
+    def _release(self, runs: Sequence[CaseRun]) -> None:
+        self._release_cases(runs)
         if self._warm:
             self._warm.release(runs[0].workload)
         else:

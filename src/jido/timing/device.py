@@ -27,9 +27,6 @@ class Queue(Protocol):
 
     def between_s(self, start: int, end: int) -> float: ...
 
-    def evict(self) -> None:
-        """Overwrite a buffer larger than the device's caches."""
-
     def drain(self) -> None:
         """Wait for the whole device, not this stream alone."""
 
@@ -94,33 +91,32 @@ class RestedTimer(Timer):
 
 
 class EventTimer:
-    """Each sample is `calls` calls between two events.
-
-    Without a `cache`, the samples run back to back, and the queue's own writing makes them cold.
-    """
+    """Each sample is `calls` calls between two events."""
 
     def __init__(
         self,
         queue: Queue,
         launch: Launch,
-        cold: bool,
-        graph: bool,
-        calls: int,
-        cache: Cache | None = None,
+        emptied_by: Cache | Callable[[], object] | None,
+        graph: bool = False,
+        calls: int = 1,
     ) -> None:
+        """With a `Cache`, the device rests after each sample. Else they run back to back."""
+
         def several() -> Any:
             for _ in range(calls - 1):
                 launch()
             return launch()
 
-        self._queue, self.calls, self._cache = queue, calls, cache if cold else None
-        self._evict = (cache or queue).evict
+        self._queue, self.calls = queue, calls
+        self._cache = None if callable(emptied_by) else emptied_by
+        self._evict: Any = getattr(emptied_by, "evict", emptied_by)
         # A graph holds addresses only, so whatever the call owns, such as a scale, is kept here.
         self._direct = several if calls > 1 else launch
         self.replay = queue.capture(self._direct) if graph else None
         self.launch = self.replay or self._direct
-        self._evictions = self._evictions_to_lead() if cold else 0
-        state = (self._cache.state, "rested") if self._cache else (cold and "cold",)
+        self._evictions = self._evictions_to_lead() if emptied_by else 0
+        state = (self._cache.state, "rested") if self._cache else (emptied_by and "cold",)
         self.method = method_name("device_events", self.replay and "graph", *state)
 
     def capture_again(self) -> None:

@@ -4,6 +4,7 @@ import gc
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from time import perf_counter
 from typing import Any
 
@@ -80,13 +81,18 @@ class KernelServer:
         self.kernel_file: str | None = None
         self.user_file: str | None = None
         self.program: ExternalProgram | None = None
-        self.cache: CudaCache | None = None
         self._cupti: Cupti | None = None
         self._recording: device.Recording | None = None
         self.slots: dict[int, _Slot] = {}
         """By the `slot` that requests name."""
         self._cases_are_frozen = False
         self._latest_slot: int | None = None
+
+    @cached_property
+    def cache(self) -> CudaCache | None:
+        """Only CUDA has a way to empty it that serves every framework."""
+        on_cuda = self.target.device == "cuda" and self.adapter.accelerator
+        return CudaCache(self.target.flush_bytes) if on_cuda else None
 
     def open(self, request: Message) -> Message:
         """Import the framework."""
@@ -100,10 +106,6 @@ class KernelServer:
             reason = " ".join(str(error).split())[:400]
             refusal = {"no_device": reason, "declined": isinstance(error, Declined)}
             return Message("ok", {"version": module.Adapter.version, **refusal})
-        # Only CUDA has a way to empty the cache that serves every framework. Elsewhere the
-        # clock stays warm for all, so that their times can be compared.
-        if self.target.device == "cuda" and self.adapter.accelerator:
-            self.cache = CudaCache(self.target.flush_bytes)
         fields = {"version": str(self.adapter.version), "dtypes": list(self.adapter.dtypes)}
         accelerator = self.adapter.accelerator
         traits = {
@@ -357,10 +359,10 @@ class KernelServer:
             return True  # A capture or a recording that fails is left in its middle.
         accelerator = self.adapter.accelerator if hasattr(self, "adapter") else None
         try:
-            if self.cache:
-                synchronize()
-            elif accelerator and accelerator.queue:
+            if accelerator and accelerator.queue:
                 accelerator.queue.drain()
+            elif accelerator and self.target.device == "cuda":
+                synchronize()
         except RuntimeError:
             return True
         return False

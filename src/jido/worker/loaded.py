@@ -86,7 +86,8 @@ class LoadedCase:
             method, self.is_recorded = method_name("cupti", conditions), True
         # Events time one fixed launch over and over, and these cases need a new one for new values.
         elif accelerator and accelerator.queue and not (self._in_place or self.problem.backward):
-            self.events = EventTimer(accelerator.queue, launch, cold, graph, calls, cache)
+            emptied_by = (cache or accelerator.overwrite_cache) if cold else None
+            self.events = EventTimer(accelerator.queue, launch, emptied_by, graph, calls)
             method = self.events.method
         return {"method": method, "call_method": method_name("wall_clock", conditions)}
 

@@ -65,7 +65,8 @@ class Kernel:
         self._wait()
         self._call_s = per_call_s(self._launch, self._wait, 1)
         self._queue = queue = accelerator.queue if accelerator else None
-        self._events = EventTimer(queue, self._launch, True, False, 1) if queue else None
+        overwrite = accelerator.overwrite_cache if accelerator else None
+        self._events = EventTimer(queue, self._launch, overwrite) if queue else None
 
     def _build(self) -> Program:
         problem = self._problem

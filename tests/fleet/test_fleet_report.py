@@ -17,6 +17,7 @@ from jido.report import terminal
 from jido.report.documents.fleet import document, heat_map
 from jido.schema.fleet import BETWEEN_FILE, Group, Member
 from jido.schema.result import Metric
+from tests.support.h100_runs import by_cupti, recorded
 from tests.support.rigs import DATA
 from tests.support.serving import a_run
 from tests.support.simulated_fleet import simulate
@@ -230,3 +231,13 @@ def test_a_folder_of_the_first_format_opens_and_its_view_puts_trouble_first():
     lines = [line.plain for line in table(roster, "", 60, 10)]
     assert (lines[0], lines[1].split()[:2], len(lines)) == ("1 lost, 102 done", ["down", "lost"], 8)
     assert max(map(len, lines)) <= 60
+
+
+def test_a_node_whose_gpu_was_timed_another_way_is_not_held_against_the_others(tmp_path):
+    for number in range(5):
+        result = by_cupti(day=number + 1) if number else recorded()
+        result.node, result.complete = f"node{number}", True
+        (tmp_path / f"node{number}.json").write_text(result.model_dump_json())
+    report = assess(tmp_path)
+    assert report.exclude == []
+    assert any("Not compared" in note and "node0" in note for note in report.groups[0].notes)

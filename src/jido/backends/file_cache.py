@@ -97,7 +97,7 @@ def trim(folder: Path) -> None:
     with suppress(OSError):  # Another run may be trimming too.
         entries = (each for each in folder.iterdir() if not each.name.startswith(_DRAFT))
         for position, entry in enumerate(sorted(entries, key=os.path.getmtime, reverse=True)):
-            total += sum(map(os.path.getsize, entry.iterdir() if entry.is_dir() else [entry]))
+            total += sum(map(os.path.getsize, entry.rglob("*") if entry.is_dir() else [entry]))
             if position and total > _MOST_BYTES:
                 _remove(entry)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from time import process_time
 from typing import Any, Generic, TypeVar
 
@@ -65,9 +66,13 @@ class WorkerSpec:
             **dict.fromkeys(THREAD_VARIABLES, str(self.threads)),
             "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Else each worker keeps a pool of processes.
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-            FOLDER_VARIABLE: str(cache_folder() / "extensions"),
+            FOLDER_VARIABLE: str(extensions_folder()),
             **self.variables,
         }
+
+
+def extensions_folder() -> Path:
+    return cache_folder() / "extensions"
 
 
 def target_on(placement: Placement, cpu: Cpu, threads: int, mode: str) -> Target:

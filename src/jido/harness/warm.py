@@ -7,8 +7,10 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TypeVar
 
+from jido.backends import file_cache
 from jido.config.problems import Task
 from jido.harness.forks import CAN_FORK, Forks
+from jido.harness.group import extensions_folder
 from jido.harness.process import Stamp, stamp
 from jido.harness.reference import ReferenceWorkers, Site, Workload
 from jido.ops.lookup import fields_of
@@ -27,6 +29,7 @@ class Warm:
     """No process that has run a kernel is kept, so no run sees what an earlier one patched."""
 
     def __init__(self) -> None:
+        file_cache.trim(extensions_folder())
         self.forks = Forks() if CAN_FORK else None
         self.files: dict[str, Stamp] = {}
         """Those of the user's that any worker has read."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from jido.analysis.comparison.gate import live_gate
 from jido.analysis.comparison.ranking import task_in_run
+from jido.backends import file_cache
 from jido.config.declaration import with_keywords
 from jido.config.options import RunOptions, make_settings
 from jido.config.problems import Task
@@ -15,6 +16,7 @@ from jido.errors import GateError, UsageError
 from jido.hardware.scan import scan
 from jido.harness import warm
 from jido.harness.forks import CAN_FORK, Forks
+from jido.harness.group import extensions_folder
 from jido.harness.implementation import interpreter_for
 from jido.harness.pool import Pool
 from jido.harness.reference import ReferenceWorkers, Site
@@ -42,6 +44,7 @@ class KernelJob:
         if (kept := warm.current()) and result.kind == "run":
             references = kept.references_for(settings, cpu, python)
         else:
+            file_cache.trim(extensions_folder())
             references = ReferenceWorkers(cpu, python)
             # Forks share their layout in memory, which a run of backends alone can afford to vary.
             references.forks = Forks() if CAN_FORK and (settings.kernel or settings.op) else None

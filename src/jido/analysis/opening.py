@@ -22,7 +22,7 @@ _MAX_NAMED = 20
 
 
 def open_result(path: str | os.PathLike[str], samples: bool = True) -> Result:
-    """Without `samples`, cases keep their rates and lose their timings, the bulk of a file."""
+    """Without `samples`, which are the bulk of a file, a timing's median is its only one."""
     file = Path(path)
     return result_in(store.read_json(file), file, samples)
 
@@ -35,7 +35,9 @@ def result_in(document: Any, file: Path, samples: bool = True) -> Result:
     if not samples:
         with suppress(TypeError, KeyError, AttributeError):  # Validation names the damage.
             for case in document["results"]:
-                case.update(timing=None, clock_timing=None)
+                for timing in filter(None, map(case.get, ("timing", "clock_timing"))):
+                    only = [timing["median_s"]]
+                    timing["rounds"] = [{"round": 0, "process": 0, "samples_s": only}]
     return store.from_document(document, file)
 
 

@@ -1,9 +1,11 @@
 """How far jido's numbers can be trusted, beside other timers in the same run.
 
     .venv/bin/python benchmarks/trust.py [TEST ...]
+    .venv/bin/python benchmarks/trust.py stored A.json B.json ...
 
 With no names it runs every test, which takes about an hour. Run nothing else meanwhile.
 The variable TRIALS lowers the 50 trials of `itself` and `planted`.
+Given saved runs of the same code, `stored` compares those, and measures nothing.
 """
 
 import itertools
@@ -179,22 +181,34 @@ def _native(a, b):
     return [case for case in jido.compare(a, b).cases if case.case_id not in emulated]
 
 
-def stored():
-    """Saved runs of the same code, and the same with a planted slowdown of 15%."""
-    pairs = list(itertools.combinations(_default_runs(), 2))
-    cases = [case for pair in pairs for case in _native(*pair)]
+def _saved_runs(runs):
+    pairs = list(itertools.permutations(runs, 2))
+    backends = {case.backend for case in runs[0].results}
+    cases = [case for pair in itertools.combinations(runs, 2) for case in _native(*pair)]
     slowed = [
         case
-        for (a, b), backend in itertools.product(pairs, FIVE.split(","))
+        for (a, b), backend in itertools.product(pairs, backends)
         for case in _native(a, _with_slower(b, backend))
         if case.backend == backend
     ]
+    timed = [case for run in runs for case in run.results if case.timing and not case.emulated]
     print(
-        f"  default runs: {dict(Counter(case.verdict for case in cases))};"
+        f"  native cases flagged: {share(map(flagged, timed))};"
+        f" unchanged: {dict(Counter(case.verdict for case in cases))};"
         f" median change: {statistics.median(abs(math.log(c.ratio)) for c in cases):.1%};"
         f" covers 1: {share(c.ci95[0] <= 1 <= c.ci95[1] for c in cases if c.ci95)};"
+        f" false verdicts: {share(c.verdict in ('faster', 'slower') for c in cases)};"
         f" planted and caught: {share(case.verdict == 'slower' for case in slowed)}"
     )
+    for why, count in Counter(case.why for case in slowed if case.why).most_common():
+        print(f"    missed {count}: {why}")
+
+
+def stored(*paths):
+    """Saved runs of the same code, and the same with a planted slowdown of 15%."""
+    _saved_runs(list(map(jido.load, paths)) or _default_runs())
+    if paths:
+        return
     verdicts = defaultdict(Counter)
     for _ in range(8):
         runs = []
@@ -241,6 +255,9 @@ TESTS = (harness, itself, planted, bursts, constant, quiet, stored, fixed, sweep
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     by_name = {test.__name__: test for test in TESTS}
-    for test in [by_name[name] for name in sys.argv[1:]] or TESTS:
+    files = [word for word in sys.argv[1:] if word not in by_name]
+    if files and ("stored" not in sys.argv or len(files) < 2):
+        sys.exit(f"Name tests ({', '.join(by_name)}), or give stored two or more saved runs.")
+    for test in [by_name[name] for name in sys.argv[1:] if name in by_name] or TESTS:
         print(f"{test.__name__}: {test.__doc__}")
-        test()
+        test(*(files if test is stored else ()))

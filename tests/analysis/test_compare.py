@@ -61,15 +61,17 @@ def test_no_ratio_is_taken_between_two_methods():
     ],
 )
 def test_the_gate_fails_for_a_lost_case(now, words):
-    (fault,) = stored_gate(jido.compare(result(case(), case("jax")), result(case(), *now)), False)
+    (fault,) = stored_gate(
+        jido.compare(result(case(), case("jax")), result(case(), *now)), False
+    ).faults
     assert words in fault
 
 
 def test_the_gate_passes_a_case_at_the_edge_of_the_budget_and_new_cases():
     now = result(case(), case("jax", status="skipped", forecast_s=1.1e-3), case("pytorch"))
     found = jido.compare(result(case(), case("jax")), now)
-    assert stored_gate(found, strict=False) == []
-    assert len(stored_gate(found, strict=True)) == 1
+    assert stored_gate(found, strict=False).faults == []
+    assert len(stored_gate(found, strict=True).faults) == 1
 
 
 @pytest.mark.slow

@@ -18,8 +18,7 @@ SIMULATION = runpy.run_path(str(ROOT / "benchmarks" / "history.py"))
 
 def weekly(*speeds, **fields):
     return [
-        on_day(7 * week, case(time_s=1e-3 / speed, seed=week, **fields))
-        for week, speed in enumerate(speeds)
+        on_day(7 * week, case(time_s=1e-3 / speed, **fields)) for week, speed in enumerate(speeds)
     ]
 
 
@@ -92,7 +91,7 @@ def test_a_history_of_any_length_is_drawn(days):
 
 def test_a_comparison_opens_with_one_answer_and_its_widest_gap():
     a = result(case(), case("jax"), case("gone"))
-    b = result(case(time_s=2e-3, seed=1), case("jax", seed=1))
+    b = result(case(time_s=2e-3), case("jax"))
     found = comparison.document(compare_results(a, b, 0.05)).sections[0].blocks
     assert [note.text for note in found] == [
         "B is slower: it takes 1.41x the time of A.",

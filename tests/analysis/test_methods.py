@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from jido.analysis import expected_times, methods
+from jido.analysis import expected_times, methods, undisturbed
 from jido.analysis.comparison.compare import compare_results, timed_differently
 from jido.analysis.comparison.gate import stored_gate
 from jido.analysis.comparison.history import departures
@@ -57,7 +57,7 @@ def test_two_cupti_runs_that_repeat_within_a_percent_are_the_same():
         close = [each.verdict for each in found.cases if abs(each.ratio - 1) <= 0.01]
         assert (set(close), len(close) > 40) == ({"same"}, True)
         assert sum(each.verdict == "same" for each in found.cases) >= 50
-        assert stored_gate(found, strict=False) == []
+        assert stored_gate(found, strict=False).faults == []
 
 
 def test_a_kernel_that_slowed_by_an_eighth_fails_the_gate():
@@ -75,7 +75,7 @@ def test_an_old_baseline_fails_the_gate_even_where_the_cpus_cases_compare(strict
     found = compare_results(old, new, 0.05)
     assert {each.device for each in found.cases} == {"cpu"}
     assert [(timed_differently(x), x.regression) for x in found.changed] == [(True, False)] * 51
-    (fault,) = stored_gate(found, strict)
+    (fault,) = stored_gate(found, strict).faults
     assert fault.endswith("Measure the baseline again")
 
 
@@ -104,12 +104,13 @@ def test_two_vendors_gpus_compare_by_call_time():
 @pytest.mark.parametrize("gpu_run", [recorded, by_cupti])
 def test_a_cpu_run_compares_with_a_gpu_run_by_call_time(gpu_run):
     cpu, gpu = on_cpu(1e-3), gpu_run()
-    calls_s = {each.case_id: methods.call_timing(each).median_s for each in gpu.results}
+    calls = {each.case_id: methods.call_timing(each) for each in gpu.results}
     found = compare_results(cpu, gpu, 0.05).cases
     assert len(found) == 9
-    assert all(each.time_b_s == calls_s[each.case_id] for each in found)
+    for each in found:
+        assert each.time_b_s == pytest.approx(undisturbed.time_s(calls[each.case_id]), rel=1e-9)
     tasks = rank_machines([cpu, gpu])
-    assert gap_between(tasks, 1, 0).ratio == pytest.approx(38.4, abs=0.1)
+    assert gap_between(tasks, 1, 0).ratio == pytest.approx(40.5, abs=0.1)
     for task in tasks:
         assert task[1].row.case.tflops / task[0].row.case.tflops == pytest.approx(
             task[0].behind.ratio

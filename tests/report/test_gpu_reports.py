@@ -206,7 +206,7 @@ def test_a_history_draws_only_the_newest_method():
 def test_a_cpu_against_a_gpu_says_that_it_is_by_call_time():
     cpu, gpu = on_cpu(), by_cupti()
     text = said(machines.document([cpu, gpu], names=["cpu", "gpu"]))
-    assert "cpu is slower: it takes 38.4x the time of gpu." in text
+    assert "cpu is slower: it takes 40.5x the time of gpu." in text
     assert "In 3 tasks the times and rates are those of whole calls" in text
     text = said(comparison.document(compare_results(cpu, gpu, 0.05)))
     assert "Both are call times, since A ran on cpu and B on cuda:0." in text

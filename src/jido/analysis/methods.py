@@ -3,6 +3,7 @@
 A name is a clock and its conditions, joined by `+`, as in `cupti+clean+rested`.
 """
 
+from jido.schema.record import Notice
 from jido.schema.result import Case, Timing
 
 _CLOCKS = {
@@ -26,6 +27,11 @@ def clock_of(method: str) -> str:
 def on_device(method: str) -> bool:
     """The device's own clock sees neither launching nor the host's restlessness."""
     return clock_of(method) in ("cupti", "device_events")
+
+
+def is_kernel_time(method: str) -> bool:
+    """By the driver's records of each kernel, which repeat from one process to the next."""
+    return clock_of(method) == "cupti"
 
 
 def in_words(method: str) -> str:
@@ -78,13 +84,26 @@ def by_call_time(case: Case) -> Case:
     own, call = case.timing, call_timing(case)
     if own is None or call is None or call is own:
         return case
-    scale = own.median_s / call.median_s
+    warnings = [
+        Notice(code="contended", message=x.message) if x.code == "call_time_contended" else x
+        for x in case.warnings
+    ]
+    return retimed(case, call).model_copy(update={"clock_timing": None, "warnings": warnings})
+
+
+def retimed(case: Case, timing: Timing) -> Case:
+    """The case with another time in place of its own. Its rates follow."""
+    assert case.timing
+    scale = case.timing.median_s / timing.median_s
+    metrics = [
+        x.model_copy(update={"value": x.value * scale if x.higher_is_better else x.value / scale})
+        for x in case.metrics
+    ]
     return case.model_copy(
         update={
-            "timing": call,
-            "clock_timing": None,
+            "timing": timing,
             "tflops": case.tflops and case.tflops * scale,
-            "metrics": [x.model_copy(update={"value": x.value * scale}) for x in case.metrics],
+            "metrics": metrics,
             "peak_share_pct": None,
         }
     )

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from jido.analysis.methods import is_kernel_time
 from jido.schema.record import Notice
-from jido.schema.result import Round, Speedup, Timing, Verdict
+from jido.schema.result import Round, Ruling, Speedup, Timing, Verdict
 from jido.schema.settings import Stat
 
 _TRIM = 0.2
@@ -28,6 +29,8 @@ Between two default runs a ratio moves by 4% at the median, and by 17% at the 90
 """
 DRIFT_GAP = math.log(2)
 """The same where the sides were not interleaved, so that the machine's drift does not cancel."""
+DEVICE_GAP = math.log(1.15)
+"""Either of those for a GPU's kernel time, to which the host's memory and drift matter little."""
 _MIN_DRIFT_ROUNDS = 12
 _DRIFT = 0.15
 _NEAR_EMPTY_FACTOR = 10
@@ -40,8 +43,6 @@ class Estimate:
     centre: float
     half_width: float | None
     processes: int
-    variance: float = 0.0
-    """Of the centre, where it is that of one series."""
 
     @property
     def value(self) -> float:
@@ -105,8 +106,7 @@ def estimate(logs: Sequence[float], processes: Sequence[int]) -> Estimate:
         # With one degree of freedom t is 12.7, and nothing could ever be told apart.
         quantile = t95(max(len(centres) - 1, _MIN_PROCESS_DEGREES))
         half_width = max(half_width, quantile * math.sqrt(between))
-    variance = max(squared_error * _MEDIAN_SCATTER**2, between)
-    return Estimate(median(kept), half_width, len(centres), variance)
+    return Estimate(median(kept), half_width, len(centres))
 
 
 def trimmed_mean(samples: Sequence[float]) -> float:
@@ -169,11 +169,15 @@ def paired_ratio(top: Sequence[Round], bottom: Sequence[Round], stat: Stat) -> E
 
 
 def unpaired_ratio(top: Sequence[Round], bottom: Sequence[Round], stat: Stat) -> Estimate:
-    a, b = time_estimate(top, stat), time_estimate(bottom, stat)
+    return ratio_of(time_estimate(top, stat), time_estimate(bottom, stat))
+
+
+def ratio_of(top: Estimate, bottom: Estimate, drift: float = 0.0) -> Estimate:
+    """Of two independent times. `drift` is the half width that neither's own rounds can show."""
     half_width = None
-    if a.half_width is not None and b.half_width is not None:
-        half_width = math.hypot(a.half_width, b.half_width)
-    return Estimate(a.centre - b.centre, half_width, min(a.processes, b.processes))
+    if top.half_width is not None and bottom.half_width is not None:
+        half_width = math.hypot(top.half_width, bottom.half_width, drift)
+    return Estimate(top.centre - bottom.centre, half_width, min(top.processes, bottom.processes))
 
 
 def verdict(slowdown: Estimate, threshold: float, comparisons: int) -> Verdict:
@@ -189,18 +193,66 @@ def verdict(slowdown: Estimate, threshold: float, comparisons: int) -> Verdict:
     return "same" if size + slowdown.half_width <= matters else "inconclusive"
 
 
+@dataclass(frozen=True)
+class LeastGap:
+    """What a gap must exceed, for a cause that no interval can show."""
+
+    size: float
+    cause: str
+    remedy: str
+
+    @property
+    def why(self) -> str:
+        return f"{self.cause} cannot show a gap under {math.expm1(self.size):.0%}. {self.remedy}"
+
+
+def one_process(size: float) -> LeastGap:
+    return LeastGap(size, "one process", "Use --processes 2.")
+
+
+def ruling(
+    slowdown: Estimate,
+    threshold: float,
+    comparisons: int,
+    remedy: str = "Raise --budget or --iterations, or use a quieter machine.",
+    least: LeastGap | None = None,
+    same_stands: bool = False,
+) -> Ruling:
+    """The verdict, with what it could have seen. `remedy` is what would narrow the interval.
+
+    A gap under `least` is inconclusive, unless it is `same` and `same_stands`.
+    """
+    if slowdown.half_width is None:
+        return Ruling(verdict="inconclusive", why=f"one round gives no interval. {remedy}")
+    found, floor = verdict(slowdown, threshold, comparisons), least.size if least else 0.0
+    margin, why = slowdown.half_width * widening(comparisons), None
+    too_small = abs(slowdown.centre) <= floor and not (same_stands and found == "same")
+    if least and too_small and (found != "inconclusive" or floor > margin):
+        found, why = "inconclusive", least.why
+    elif found == "inconclusive" and margin > math.log1p(threshold):
+        why = f"the times vary too much to show so small a gap. {remedy}"
+    elif found == "inconclusive":
+        why = "the gap is too near the threshold to say on which side it lies. Raise --threshold."
+    # A lead counts in its favour: it would have to be lost before any slowdown began.
+    unseen = min(max(margin, floor) + min(slowdown.centre, 0), 20.0)
+    resolution = threshold if found == "same" else max(round(math.expm1(unseen), 6), threshold)
+    return Ruling(verdict=found, resolution=max(resolution, 0), why=why)
+
+
 def speedup(
     baseline: Timing, timing: Timing, stat: Stat, threshold: float, comparisons: int
 ) -> Speedup:
-    paired = None
+    paired, least, by_device = None, None, is_kernel_time(timing.method)
     if baseline.interleaved and timing.interleaved:
         paired = paired_ratio(baseline.rounds, timing.rounds, stat)
     ratio = paired or unpaired_ratio(baseline.rounds, timing.rounds, stat)
-    found = verdict(replace(ratio, centre=-ratio.centre), threshold, comparisons)
-    if paired is None or ratio.processes < 2:
-        least = DRIFT_GAP if paired is None else LUCK_GAP
-        found = found if abs(ratio.centre) > least else "inconclusive"
-    return Speedup(ratio=ratio.value, ci95=ratio.interval, verdict=found)
+    if paired is None:
+        remedy = "Raise --budget, or choose a shape at which both fit in memory."
+        least = LeastGap(DEVICE_GAP if by_device else DRIFT_GAP, "sides that took no turns", remedy)
+    elif ratio.processes < 2:
+        least = one_process(DEVICE_GAP if by_device else LUCK_GAP)
+    found = ruling(replace(ratio, centre=-ratio.centre), threshold, comparisons, least=least)
+    return Speedup(ratio=ratio.value, ci95=ratio.interval, **vars(found))
 
 
 def timing_notices(timing: Timing, empty_call_s: float) -> list[Notice]:

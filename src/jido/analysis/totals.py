@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 from jido.analysis.comparison.compare import has_samples
 from jido.analysis.comparison.ranking import task_in_run
+from jido.analysis.disqualification import why_disqualified
 from jido.analysis.grouping import grouped
 from jido.schema.result import Case, Result, Total
 from jido.wording import REFERENCE_FAILED
-
-_PROVES_NOTHING = {"unchecked", "weak_check"}
 
 
 def _work(case: Case) -> object:
@@ -29,7 +28,7 @@ def weighted_totals(cases: Sequence[Case]) -> list[Total]:
         for dtype, typed in groups.items():
             tasks = len({task_in_run(case) for case in typed})
             for label, rows in grouped(typed, lambda case: case.label).items():
-                timed = [case for case in rows if has_samples(case)]
+                timed = [c for c in rows if has_samples(c) and not why_disqualified(c)]
                 time_s = sum((c.count or 0) * c.timing.median_s for c in timed if c.timing)
                 totals.append(
                     Total(
@@ -55,7 +54,7 @@ class Tally:
     """Right, and shown to be faster than the baseline. None if nothing was timed."""
     baseline: str | None
     unproven: int
-    """They passed a check that proves nothing, and do not count as right."""
+    """They are `ok` but disqualified, and do not count as right."""
     left_out: int
     """Problems that have no solution, or could not be run. They are not among those tried."""
 
@@ -71,7 +70,7 @@ def tallies(result: Result) -> list[Tally]:
     for cases in grouped(own, lambda c: (c.label, c.dtype, c.device, c.threads)).values():
         tried = [case for case in cases if _was_tried(case)]
         passed = [case for case in tried if case.status == "ok"]
-        right = [c for c in passed if not _PROVES_NOTHING & {each.code for each in c.warnings}]
+        right = [case for case in passed if not why_disqualified(case)]
         speedups = [case.speedup for case in right if case.speedup]
         faster = sum(each.verdict == "faster" for each in speedups)
         found.append(

@@ -46,5 +46,7 @@ def compare(a: str, b: str, as_json: bool, markdown: bool, csv: bool, **options:
         emit(of_comparison(comparison))
     else:
         print_document(document(comparison), markdown)
-    gated = gate.fail_on_slower or gate.fail_on_inconclusive
-    return gate_exit_code(stored_gate(comparison, gate.fail_on_inconclusive) if gated else [])
+    if not (gate.fail_on_slower or gate.fail_on_inconclusive):
+        return 0
+    outcome = stored_gate(comparison, gate.fail_on_inconclusive)
+    return gate_exit_code(outcome.faults, outcome.reach)

@@ -84,9 +84,11 @@ def examples(*commands: str) -> str:
     return "\n".join(["\b", title, *(f"  {each}" for each in commands)])
 
 
-def gate_exit_code(faults: Sequence[str]) -> int:
+def gate_exit_code(faults: Sequence[str], reach: str | None = None) -> int:
     from jido.cli.output import tell
 
+    if reach:
+        tell(reach)
     for fault in faults[:_MAX_SHOWN]:
         tell(f"Gate failed: {fault}", "red")
     if len(faults) > _MAX_SHOWN:

@@ -23,8 +23,8 @@ def run(results: ResultOptions, dry_run: bool, **options: Any) -> int:
     from jido.report import plan as plan_report
 
     job = make_job(options, results.resume)
-    result, strict = job.result, options["fail_on_inconclusive"]
-    if gated := strict or options["fail_on_slower"]:
+    result = job.result
+    if job.gated:
         job.check_gate()
     if dry_run:
         results.check(result)
@@ -32,5 +32,5 @@ def run(results: ResultOptions, dry_run: bool, **options: Any) -> int:
         return 0
     results.measure(job)
     code = results.deliver(result)
-    faults = job.gate_faults(strict) if gated else []
-    return gate_exit_code(faults) or code
+    gate = job.gate()
+    return gate_exit_code(gate.faults, gate.reach) or code

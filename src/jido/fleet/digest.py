@@ -9,7 +9,9 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from jido.analysis import undisturbed
 from jido.analysis.comparison.differences import facts_of
+from jido.analysis.disqualification import why_disqualified
 from jido.analysis.rates import headline
 from jido.analysis.runbook import benchmark_named
 from jido.ops import OPERATIONS
@@ -123,7 +125,10 @@ def digest(result: Result, path: Path, name: str, known: dict[MetricKey, MetricK
         if case.failed and not qualification:
             what = _name_of(case) + view.on(case.device)
             found.failures[what] = f"{what}: {case.status} ({case.reason})"
-        if figure := _figure(case):
+        if why := why_disqualified(case, result):
+            what = _name_of(case) + view.on(case.device)
+            found.failures[what] = f"{what}: disqualified ({why})"
+        elif figure := _figure(undisturbed.case_of(case)):
             section = sections.get(benchmark or "", usual)
             metric = MetricKey(section, _name_of(case), figure[1], benchmark)
             figures[case.device, known.setdefault(metric, metric)].append(figure[0])

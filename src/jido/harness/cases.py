@@ -91,7 +91,9 @@ def build_case(
         case.work = rates.work_in(problem)
     derive_figures(case, machine, ceilings)
     solves_a_module = problem and problem.op.module and case.mode == "custom"
-    if solves_a_module and case.work and rates.beyond_hardware(case, machine, problem):
+    above_ceiling = any(each.code == "above_ceiling" for each in case.warnings)
+    too_fast = above_ceiling or rates.beyond_hardware(case, machine, problem)
+    if solves_a_module and case.work and too_fast:
         case.work = case.work.model_copy(update={"flops": 0})  # The memory's limit still holds.
         case.warnings.append(_LESS_WORK)
         derive_figures(case, machine, ceilings)

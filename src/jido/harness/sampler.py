@@ -71,9 +71,9 @@ class Sampler:
         self._share, self._pass_began = 1.0, 0
         self._disturbances: dict[int, str | None] = {}
 
-    def begin_pass(self, process: int, number: int, passes: int) -> None:
-        """From now on its rounds are that process's, up to this pass's share of every limit."""
-        self._process, self._share = process, (number + 1) / passes
+    def begin_pass(self, process: int, share: float) -> None:
+        """From now on its rounds are that process's, up to this share of every limit."""
+        self._process, self._share = process, share
         self._pass_began = len(self.rounds)
 
     @property
@@ -102,17 +102,17 @@ class Sampler:
             return False
         if self.iterations:
             return len(self.rounds) < math.ceil(self._share * min(self.iterations, _FIXED_ROUNDS))
-        return self._has_time and self._count(patient) < math.ceil(self._share * self.least_rounds)
+        return self.has_time and self._count(patient) < math.ceil(self._share * self.least_rounds)
 
     def can_use_more(self, patient: bool) -> bool:
-        if self.failed or self.iterations or not self._has_time:
+        if self.failed or self.iterations or not self.has_time:
             return False
         # A slow one may take from the others' shares: a ratio needs rounds that both were in.
         within = self.spent_s(patient) < _MOST_SHARES * self._share * self.allowance_s
         return within and self._count(patient) < self._share * MAX_ROUNDS
 
     @property
-    def _has_time(self) -> bool:
+    def has_time(self) -> bool:
         return not self.rounds or self.spent_s() + self.per_call_s <= self.limit_s
 
     def _count(self, patient: bool) -> int:

@@ -1,8 +1,9 @@
 """Share a run's time among its cases, and foresee those that cannot be afforded."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter
+from typing import Any
 
 from jido.harness.sampler import MIN_ROUNDS
 from jido.harness.scheduler import TimeLeft
@@ -77,6 +78,8 @@ class Budget:
         self._seconds_per_flop: dict[Hashable, tuple[float, float]] = {}
         self.workers_start_s = 0.0
         """How long the workers of the first pass took to start."""
+        self.can_tell: Callable[[Sequence[Any]], bool] | None = None
+        """Whether a gate knows enough of one task's cases. It gets no more time than that."""
 
     @property
     def _cases(self) -> int:

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from jido.analysis.comparison.gate import live_gate
+from jido.analysis.comparison.gate import Gate, live_gate
 from jido.analysis.comparison.ranking import task_in_run
 from jido.config.declaration import with_keywords
 from jido.config.options import RunOptions, make_settings
@@ -20,6 +20,7 @@ from jido.harness.scheduler import Scheduler
 from jido.harness.session import PathLike, Progress, Session, execute, open_result
 from jido.kernels.availability import drop_unavailable, record_backends
 from jido.kernels.budget import BUDGET_SPENT, Budget
+from jido.kernels.gating import LiveGate
 from jido.kernels.measurer import Measurer, start_workers
 from jido.kernels.objects import as_files
 from jido.kernels.plan import Plan, make_plans
@@ -33,6 +34,9 @@ class KernelJob:
     plans: list[Plan]
     result: Result
     references: ReferenceWorkers
+    gated: bool = False
+    strict: bool = False
+    """An inconclusive case fails its gate too."""
 
     @classmethod
     def planned(cls, result: Result, settings: Settings, found: Scan) -> "KernelJob":
@@ -70,13 +74,13 @@ class KernelJob:
         if all(len(plan.implementations) < 2 for plan in self.plans):
             raise UsageError("A gate needs two things to time, such as two --kernel options.")
 
-    def gate_faults(self, strict: bool) -> list[str]:
+    def gate(self) -> Gate:
         baselines = {
             (plan.placement.id, implementation.label): plan.baseline_of(implementation)
             for plan in self.plans
             for implementation in plan.implementations
         }
-        return live_gate(self.result, baselines, strict)
+        return live_gate(self.result, baselines, self.strict) if self.gated else Gate([])
 
     def _planned(self, plans: Sequence[Plan]) -> Iterator[str]:
         for plan in plans:
@@ -111,6 +115,7 @@ class KernelJob:
         settings, device, cpu = plan.settings, plan.placement.device, self.result.machine.cpu
         where = f"{device.id} " if device else ""
         announce = partial(session.announce, left_s=lambda: budget.expected_s() + later_s)
+        budget.can_tell = LiveGate(plan, self.result, self.strict).can_tell if self.gated else None
         references = self.references
         references.tick, python = session.tick, references.for_modules.python
         references.on_device = Site(python, plan.placement, True) if plan.refers_on_device else None
@@ -167,7 +172,9 @@ def make_job(options: Mapping[str, Any], resume: PathLike | None = None) -> Kern
             result.results = [case for case in result.results if task_in_run(case) not in cut]
             result.complete = False
         result.settings.budget_s = budget_s or result.settings.budget_s
-    return KernelJob.planned(result, result.settings, found)
+    strict = bool(options.get("fail_on_inconclusive"))
+    gated = strict or bool(options.get("fail_on_slower"))
+    return replace(KernelJob.planned(result, result.settings, found), gated=gated, strict=strict)
 
 
 @with_keywords(RunOptions)
@@ -189,10 +196,9 @@ def run(
     result; a request that cannot be run raises `JidoError`, and a gate that fails `GateError`.
     """
     job = make_job(as_files(options, inputs), resume)
-    strict = bool(options.get("fail_on_inconclusive"))
-    if gated := strict or options.get("fail_on_slower"):
+    if job.gated:
         job.check_gate()
     result = execute(job, output, on_progress, save)
-    if gated and (faults := job.gate_faults(strict)):
+    if faults := job.gate().faults:
         raise GateError(faults, result)
     return result

@@ -2,6 +2,9 @@
 
 A pass takes one worker of each implementation. It prepares the cases there, and then gives each
 task one round after another until its time is up. The next pass takes the next worker.
+
+For a gate the passes are brief. It then goes round the workers again, with the tasks of which it
+cannot yet tell, and doubles their rounds each time.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +19,7 @@ from typing import Protocol
 from jido.analysis.grouping import grouped
 from jido.harness.pool import Pool
 from jido.harness.process import Failure, Worker
-from jido.harness.sampler import Rhythm, Sampler
+from jido.harness.sampler import MIN_ROUNDS, Rhythm, Sampler
 from jido.harness.scheduler import Scheduler
 from jido.kernels import user_checks
 from jido.kernels.budget import Budget, too_many_calls
@@ -26,6 +29,10 @@ _WARM_SHARE = 0.1
 _LEAST_SLOW_CALL_S = 0.05
 _ROUNDS_OF_A_SLOW_EMULATION = 2
 _MOST_SHARES = 4
+_GATE_ROUNDS = 16
+_MOST_DOUBLINGS = 5
+_GATE_BLOCK_S = 0.01
+_GATE_WARM_S = 0.02
 
 
 class DeviceTiming(Protocol):
@@ -71,14 +78,15 @@ class Passes:
     ) -> None:
         self._pool, self._budget, self._scheduler, self._device = pool, budget, scheduler, device
         self._passes, self._share_s = passes, budget.share_s
-        self._runs: list[CaseRun] = []
+        self._tasks: list[Sequence[CaseRun]] = []
+        self._gated = False
         self._moving_s = 0.0
         """How long it should take to prepare them all again, in other workers."""
         self._batch = scheduler.batch(budget.patience_s, budget.deadline_s)
 
     @property
     def held(self) -> list[CaseRun]:
-        return _held(self._runs)
+        return [run for runs in self._tasks for run in _held(runs)]
 
     def add(self, runs: Sequence[CaseRun]) -> None:
         """Prepare and check the cases of a task, and give them their first rounds."""
@@ -86,6 +94,8 @@ class Passes:
             runs[0].workload.load()
         if runs[0].task.problem.op.module:
             self._scheduler.watch.restart()  # A compiler's processes are not counted as ours.
+        # Fixed counts leave a gate nothing to choose, and a case that is alone takes no turns.
+        self._gated |= bool(self._budget.can_tell and runs[1:] and not runs[0].settings.iterations)
         began_s = perf_counter()
         self._prepare(runs, 0)
         for run in _held(runs):
@@ -102,7 +112,7 @@ class Passes:
                     user_checks.check_for_reuse(run)
             if run.found.failure or _is_brief(run):
                 run.release()
-        self._runs += runs
+        self._tasks.append(runs)
         self._moving_s += preparing_s * len(_held(runs)) / len(runs)
 
     def finish(self, ends_s: float, after_pass: Callable[[int], None]) -> None:
@@ -112,17 +122,35 @@ class Passes:
                 break
             if number:
                 after_pass(number)
-                self._move(number)
+                self._move(self.held, number, (number + 1) / self._passes)
             later, moving_s = self._passes - 1 - number, self._moving_s
             if later and not self._pool.has_started(number + 1):
                 moving_s += self._budget.workers_start_s
             share_s = (ends_s - perf_counter() - later * moving_s) / (later + 1)
             least_s = sum(map(self._least_s, self.held)) / self._passes
-            ends_s += self._batch.sweep(max(share_s, least_s))
+            ends_s += self._batch.sweep(0.0 if self._gated else max(share_s, least_s))
+        if self._gated:
+            # Compiling may have used up a module's share.
+            least_s = _MOST_SHARES * sum(map(self._least_s, self.held))
+            self._go_on(max(ends_s, perf_counter() + least_s), after_pass)
         for run in self.held:
             with run.found.failing_alone():
                 self._revive(run)
                 self._device.after_timing(run)
+
+    def _go_on(self, ends_s: float, after_pass: Callable[[int], None]) -> None:
+        """Until the gate can tell. Every worker has its turn, so that none's luck prevails."""
+        can_tell, tasks = self._budget.can_tell, self._tasks
+        assert can_tell
+        for lap in range(_MOST_DOUBLINGS):
+            tasks = [runs for runs in tasks if _have_time(_held(runs)) and not can_tell(runs)]
+            for number in range(self._passes):
+                if not tasks or self._budget.spent or perf_counter() > ends_s:
+                    return
+                after_pass((lap + 1) * self._passes + number)
+                share = 2**lap * (1 + (number + 1) / self._passes)
+                self._move([run for runs in tasks for run in _held(runs)], number, share)
+                self._batch.sweep(0.0)
 
     def _least_s(self, run: CaseRun) -> float:
         return self._budget.module_case_s if run.task.problem.op.module else 0.0
@@ -133,8 +161,8 @@ class Passes:
                 self._revive(run)
         return [run.found.sampler for run in _held(runs)]
 
-    def _move(self, number: int) -> None:
-        moving = [run for run in self.held if run.processes > number]
+    def _move(self, runs: Sequence[CaseRun], number: int, share: float) -> None:
+        moving = [run for run in runs if run.processes > number != run.process]
         for run in moving:
             run.release()
         self._pool.start(dict.fromkeys((run.who, number) for run in moving))
@@ -143,9 +171,9 @@ class Passes:
             with run.found.failing_alone():
                 self._resume(run)
             self._scheduler.tick()
-        for run in self.held:
+        for run in _held(runs):
             if run.found.sampler:
-                run.found.sampler.begin_pass(run.process, number, self._passes)
+                run.found.sampler.begin_pass(run.process, share)
         self._batch.begin_pass()
 
     def _prepare(self, runs: Sequence[CaseRun], process: int) -> None:
@@ -184,8 +212,9 @@ class Passes:
         slow = per_call_s > max(
             self._budget.allowance_s(self._share_s), self._least_s(run), _LEAST_SLOW_CALL_S
         )
-        # More processes would only multiply the untimed calls of a slow case.
-        wanted = settings.iterations or (1 if slow else run.processes)
+        # More processes would only multiply the untimed calls of a slow case. A gate needs two.
+        fewest = 2 if self._gated else 1
+        wanted = settings.iterations or (fewest if slow else run.processes)
         run.processes = min(run.processes, wanted)
         run.found.sampler = sampler = Sampler(
             run.time_block,
@@ -197,15 +226,26 @@ class Passes:
             self._device.rhythm,
             ignores_host=run.clock.has_records,
         )
-        sampler.begin_pass(0, 0, 1 if _is_brief(run) else self._passes)
+        sampler.begin_pass(0, 1 if _is_brief(run) else 1 / self._passes)
         if _is_brief(run):
             sampler.allowance_s = 0.0
             sampler.rhythm = replace(sampler.rhythm, block_s=sampler.rhythm.block_s / 4)
             if per_call_s > _LEAST_SLOW_CALL_S:
                 sampler.least_rounds = _ROUNDS_OF_A_SLOW_EMULATION
+        elif self._gated:
+            self._fit_to_gate(sampler)
+
+    def _fit_to_gate(self, sampler: Sampler) -> None:
+        """A ratio gains more from many brief rounds than from a few long ones."""
+        block_s = min(sampler.rhythm.block_s, _GATE_BLOCK_S)
+        sampler.rhythm = replace(sampler.rhythm, block_s=block_s)
+        round_s = 2 * max(block_s, sampler.per_call_s)  # With its settling.
+        affordable = int(self._budget.allowance_s(self._share_s) / round_s)
+        sampler.least_rounds = min(max(affordable, MIN_ROUNDS), _GATE_ROUNDS)
 
     def _warm(self, run: CaseRun) -> float:
-        per_call_s = run.warm(self._budget.allowance_s(self._share_s) * _WARM_SHARE / self._passes)
+        limit_s = self._budget.allowance_s(self._share_s) * _WARM_SHARE / self._passes
+        per_call_s = run.warm(min(limit_s, _GATE_WARM_S) if self._gated else limit_s)
         self._device.before_timing(run)
         return per_call_s
 
@@ -223,6 +263,11 @@ class Passes:
         """Another case may have brought its worker down."""
         if run.worker and not run.worker.alive:
             self._resume(run)
+
+
+def _have_time(runs: Sequence[CaseRun]) -> bool:
+    """Two of them can take more rounds within --timeout."""
+    return sum(bool(run.found.sampler and run.found.sampler.has_time) for run in runs) > 1
 
 
 def _is_brief(run: CaseRun) -> bool:

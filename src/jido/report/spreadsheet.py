@@ -34,10 +34,11 @@ _LAST_COLUMNS = (
 )
 """They follow all others, so that a sheet that reads columns by position keeps working."""
 _MOST_PARAMETERS = 200
-_COMPARED = ("time_a_s", "time_b_s", "ratio", "verdict", "note")
+_COMPARED = ("time_a_s", "time_b_s", "ratio", "verdict", "note", "mean_ratio", "resolution", "why")
 _COMPARISON_COLUMNS = (
     *(*_NAMED, "status_a", "status_b", "time_a_s", "time_b_s"),
     *("ratio", "ratio_low", "ratio_high", "verdict", "regression", "note"),
+    *("mean_ratio", "resolution", "why"),
 )
 # Where the list separator is a semicolon, a spreadsheet starts a new cell after each one.
 _FORMULA = re.compile(

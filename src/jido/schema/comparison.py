@@ -1,10 +1,10 @@
 """The outcome of comparing two runs. Ratios are B's time over A's, and verdicts describe B."""
 
-from typing import Any
+from typing import Any, Literal
 
 from jido import _notebook
 from jido.schema.record import Record
-from jido.schema.result import Interval, Status, Total, Verdict
+from jido.schema.result import Interval, Ruling, Status, Total, Verdict
 
 
 class Named(Record):
@@ -22,12 +22,13 @@ class Named(Record):
     threads: int | None = None
 
 
-class ComparedCase(Named):
+class ComparedCase(Ruling, Named):
     time_a_s: float
     time_b_s: float
     ratio: float
     ci95: Interval | None
-    verdict: Verdict
+    mean_ratio: float | None = None
+    """Of the means of all calls, in disturbed rounds too."""
     note: str | None = None
 
 
@@ -38,6 +39,8 @@ class Unpaired(Named):
     status_b: Status | None
     reason: str | None = None
     regression: bool = False
+    disqualified: Literal["A", "B"] | None = None
+    """The side whose solution cannot count as right. Where both cannot, B."""
 
 
 class Difference(Record):
@@ -66,6 +69,8 @@ class OperatorChange(Record):
 class Comparison(Record):
     threshold: float
     same_host: bool
+    resolution: float | None = None
+    """The least slowdown that could have been seen in at least half of the cases."""
     cases: list[ComparedCase] = []
     changed: list[Unpaired] = []
     only_a: list[Unpaired] = []

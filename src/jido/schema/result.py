@@ -1,6 +1,9 @@
 """The result document. A run has cases, a case has rounds, a round has samples."""
 
+import math
+from collections.abc import Iterable
 from pathlib import Path
+from statistics import median_low
 from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, Field, PrivateAttr, field_validator
@@ -57,11 +60,25 @@ class Timing(Record):
         return rounds
 
 
-class Speedup(Record):
+class Ruling(Record):
+    verdict: Verdict
+    resolution: Annotated[float, Field(ge=0)] | None = None
+    """The least slowdown that would have been seen, as a share. Null if none would have been."""
+    why: str | None = None
+    """Why the verdict is `inconclusive`, and what would settle it."""
+
+
+def resolution_of(rulings: Iterable[Ruling]) -> float | None:
+    """The least slowdown that at least half of them would have seen."""
+    known = [math.inf if each.resolution is None else each.resolution for each in rulings]
+    middle = median_low(known or [math.inf])
+    return middle if middle < math.inf else None
+
+
+class Speedup(Ruling):
     ratio: Positive
     """The baseline's time over this row's."""
     ci95: Interval | None
-    verdict: Verdict
     baseline: str | None = None
     method: str | None = None
     """How both sides of the ratio were timed."""
@@ -159,6 +176,11 @@ class Case(Record):
         return not any(isinstance(self.params.get(key), str) for key in ("benchmark", "model"))
 
     @property
+    def is_users(self) -> bool:
+        """It ran a user's kernel or program."""
+        return self.mode in ("custom", "external")
+
+    @property
     def label(self) -> str:
         return label(self.backend, self.env, self.mode, self.params.get("provider"))
 
@@ -225,6 +247,14 @@ class Result(Record):
     def path(self) -> Path | None:
         """The file that this was read from or saved to."""
         return self._path
+
+    @property
+    def resolution(self) -> float | None:
+        """The least slowdown that a gate could have seen in at least half of its cases."""
+        tried = (case for case in self.results if self.settings.puts_on_trial(case.backend))
+        return resolution_of(
+            c.speedup for c in tried if c.speedup and c.speedup.baseline != c.label
+        )
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each case, and the columns of the CSV."""

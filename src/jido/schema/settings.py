@@ -102,3 +102,7 @@ class Settings(Record):
         """Of the user's kernels and programs."""
         names = [each.name for each in self.kernel] + [each.name for each in self.external]
         return list(dict.fromkeys(names))
+
+    def puts_on_trial(self, backend: str) -> bool:
+        """Beside a user's kernels, a built-in backend is context, and cannot fail a gate."""
+        return bool(self.env) or not self.own_names or backend in self.own_names

@@ -10,11 +10,12 @@ from math import log
 from jido.analysis import stats
 from jido.analysis.comparison.compare import despite_contention
 from jido.analysis.derive.cases import is_withdrawn, with_baselines
+from jido.analysis.disqualification import why_disqualified
 from jido.analysis.health.node_checks import Node
 from jido.analysis.health.verdict import health_of
 from jido.analysis.runbook import benchmark_named
 from jido.schema.qualification import Finding, Health
-from jido.schema.result import Case, Result, Verdict
+from jido.schema.result import Case, Result, Speedup, Verdict
 from jido.server.differences import Pair
 from jido.server.facts import PEAK_FIELDS
 
@@ -39,17 +40,29 @@ def allow_for_releases(claimed: Result, derived: Result) -> None:
         own = {each.name: each for each in stated.metrics}
         if len(own) == len(stated.metrics):
             stated.metrics = [*(own.pop(x.name, x) for x in case.metrics), *own.values()]
-        if is_withdrawn(case):  # The first release ranked a kernel that was wrong elsewhere.
+        # Releases have ranked kernels that were wrong elsewhere, or are now disqualified.
+        if is_withdrawn(case) or any(map(why_disqualified, (case, baselines.get(id(case), case)))):
             stated.speedup = None
-        if stated.speedup and case.speedup and stated.speedup.verdict != case.speedup.verdict:
-            fair = _fair_verdicts(case, baselines[id(case)], derived)
-            if stated.speedup.verdict in fair:
-                stated.speedup.verdict = case.speedup.verdict
+        if stated.speedup and case.speedup:
+            _allow_for_caution(stated.speedup, case, baselines[id(case)], derived)
+    disqualified = {case.label for case in derived.results if why_disqualified(case)}
+    for at, total in enumerate(derived.totals[: len(claimed.totals)]):
+        if total.backend in disqualified:
+            claimed.totals[at] = total
     if claimed.tuning and derived.tuning:
         # jido 0.1 kept the baseline's last timing, which may not be that from beside the choice.
         others = [x for x in derived.tuning.candidates if x.confirmed and x.standing != "chosen"]
         if others and derived.tuning.max_p99_s:
             claimed.tuning.gain = derived.tuning.gain
+
+
+def _allow_for_caution(stated: Speedup, case: Case, baseline: Case, result: Result) -> None:
+    today = case.speedup
+    assert today
+    if stated.resolution is None:
+        stated.resolution = today.resolution
+    if stated.verdict != today.verdict and stated.verdict in _fair_verdicts(case, baseline, result):
+        stated.verdict = today.verdict
 
 
 def _fair_verdicts(case: Case, baseline: Case, result: Result) -> Iterator[Verdict]:
@@ -60,8 +73,8 @@ def _fair_verdicts(case: Case, baseline: Case, result: Result) -> Iterator[Verdi
         return
     sides = baseline.timings[method], case.timings[method]
     for comparisons in (1, 2 * len(result.results)):
-        verdict = stats.speedup(*sides, settings.stat, settings.threshold, comparisons).verdict
-        yield from (verdict, despite_contention(verdict, baseline, case))
+        found = stats.speedup(*sides, settings.stat, settings.threshold, comparisons)
+        yield from (found.verdict, despite_contention(found, baseline, case).verdict)
     if abs(log(case.speedup.ratio)) <= stats.DRIFT_GAP:
         yield "inconclusive"
 

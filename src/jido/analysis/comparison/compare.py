@@ -1,39 +1,44 @@
 """Compare runs that were taken at different times, or on different machines.
 
-A case's own interval covers only the time in which it was measured. So drift is added here: the
-more, the shorter that time was and the less steady the calibration kernel, which every run times
-beside its cases. On one host, that kernel also shows how far the machine had moved in between.
+Such runs took no turns, so each case stands with its undisturbed rounds.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from jido.analysis import methods, stats
+from jido.analysis import methods, stats, undisturbed
 from jido.analysis.comparison.differences import differences
-from jido.analysis.comparison.noise import Noise, is_spread
+from jido.analysis.comparison.noise import Noise
 from jido.analysis.comparison.profiles import is_pass, operator_changes
+from jido.analysis.disqualification import why_disqualified
 from jido.analysis.methods import shared_timings
 from jido.analysis.rates import operation_of, tflops_of
-from jido.analysis.stats import Estimate
+from jido.analysis.stats import Estimate, LeastGap
 from jido.errors import UsageError
 from jido.schema.comparison import ComparedCase, Comparison, Named, OperatorChange, Unpaired
-from jido.schema.result import Case, Result, Timing, Total, Verdict
+from jido.schema.result import Case, Result, Ruling, Timing, Total, Verdict, resolution_of
 from jido.schema.settings import DEFAULT_THRESHOLD, Stat
 
 _LEAST_DRIFT = 0.03
 _LEAST_SPREAD_DRIFT = 0.01
-_UNCALIBRATED_DRIFT = 0.10
+"""Where the rounds cover so long a time that they hold the machine's drift themselves."""
+_LONG_SPAN_S = 10.0
 _FORECAST_SLACK = 2.0
 _CONTENDED = "{} was contended."
 _CALL_TIMES = "Both are call times"
 _TIMED_DIFFERENTLY = "timed differently: "
-# A runbook has one process on each GPU, where the layout of host memory matters little.
-_RUNBOOK_GAP = math.log(1.15)
+_TAKE_TURNS = "Let both sides take turns in one run."
+_REMEDY = "Measure both again with a larger --budget, or let them take turns in one run."
+# On a shared host, the best round of 3% of unchanged cases moves by more than this.
+_APART_GAP = math.log(1.1)
+_BY_THE_MEAN = "Some calls are slower, though the median does not show it. These times are means."
+
+AnyRuling = TypeVar("AnyRuling", bound=Ruling)
 
 
 @dataclass(frozen=True)
@@ -43,14 +48,16 @@ class Terms:
     comparisons: int = 1
     noise: tuple[Noise, Noise] | None = None
     """Of the runs that the two cases come from."""
+    same_host: bool = True
     same_calibration: bool = False
 
 
 def terms_of(
     a: Result, b: Result, threshold: float, comparisons: int, noise: tuple[Noise, Noise]
 ) -> Terms:
-    same = a.machine.same_host(b.machine) and _calibration_build(a) == _calibration_build(b)
-    return Terms(threshold, shared_stat(a, b), comparisons, noise, same)
+    same_host = a.machine.same_host(b.machine)
+    calibrated = same_host and _calibration_build(a) == _calibration_build(b)
+    return Terms(threshold, shared_stat(a, b), comparisons, noise, same_host, calibrated)
 
 
 def shared_stat(*results: Result) -> Stat:
@@ -68,8 +75,23 @@ def contended(case: Case) -> bool:
     return any(warning.code == "contended" for warning in case.warnings)
 
 
-def despite_contention(verdict: Verdict, a: Case, b: Case) -> Verdict:
-    return _unless_explained(verdict, contended(a), contended(b))
+def despite_contention(ruling: AnyRuling, a: Case, b: Case) -> AnyRuling:
+    """A disturbed side could hide a slowdown of any size, or make one up."""
+    sides = shared_timings(a, b)
+    if not sides or not any(disturbed := _contended_sides(a, b, sides)):
+        return ruling
+    if _unless_explained(ruling.verdict, *disturbed) != "inconclusive":
+        return ruling
+    why = "other work disturbed the timing. Measure again on a quiet machine."
+    return ruling.model_copy(update={"verdict": "inconclusive", "resolution": None, "why": why})
+
+
+def _contended_sides(a: Case, b: Case, used: tuple[Timing, Timing]) -> list[bool]:
+    """A busy host spoils a GPU's call time, and leaves its kernel time sound."""
+    return [
+        contended(case if timing is case.timing else methods.by_call_time(case))
+        for case, timing in zip((a, b), used, strict=True)
+    ]
 
 
 def _unless_explained(verdict: Verdict, a_contended: bool, b_contended: bool) -> Verdict:
@@ -93,11 +115,11 @@ def timed_differently(case: Unpaired) -> bool:
     return case.status_b == "ok" and (case.reason or "").startswith(_TIMED_DIFFERENTLY)
 
 
-def within_run(verdict: Verdict, a: Case, b: Case) -> Verdict:
+def within_run(ruling: AnyRuling, a: Case, b: Case) -> AnyRuling:
     """Backends suffer very unequally from a neighbour. Two builds or kernels, in turns, do not."""
-    alike = a.backend == b.backend or {a.mode, b.mode} & {"custom", "external"}
+    alike = a.backend == b.backend or a.is_users or b.is_users
     in_turns = all(case.timing and case.timing.interleaved for case in (a, b))
-    return verdict if alike and in_turns else despite_contention(verdict, a, b)
+    return ruling if alike and in_turns else despite_contention(ruling, a, b)
 
 
 def with_cases(result: Result, cases: Sequence[Case]) -> Result:
@@ -126,10 +148,11 @@ def compare_results(a: Result, b: Result, threshold: float) -> Comparison:
     return Comparison(
         threshold=threshold,
         same_host=a.machine.same_host(b.machine),
+        resolution=resolution_of(cases),
         cases=cases,
-        changed=[_unpaired(*pair) for pair in pairs if _changed(*pair)],
-        only_a=[_unpaired(case, None) for key, case in in_a.items() if key not in in_b],
-        only_b=[_unpaired(None, case) for key, case in in_b.items() if key not in in_a],
+        changed=[_unpaired(*pair, b) for pair in pairs if _changed(*pair, b)],
+        only_a=[_unpaired(case, None, b) for key, case in in_a.items() if key not in in_b],
+        only_b=[_unpaired(None, case, b) for key, case in in_b.items() if key not in in_a],
         differences=differences(a, b),
         operators=_operators(a, b, cases),
         totals=_paired_totals(a, b),
@@ -178,6 +201,8 @@ def _key(case: Case, matched: set[str | None]) -> tuple[str, bool]:
 
 
 def compare_stored(a: Case, b: Case, threshold: float) -> ComparedCase:
+    if why := why_disqualified(a) or why_disqualified(b):
+        raise UsageError(f"one of those cases is disqualified, and does not compare ({why})")
     return compare_cases(a, b, Terms(threshold))
 
 
@@ -187,22 +212,26 @@ def compare_interleaved(a: Case, b: Case, threshold: float) -> ComparedCase:
     assert b.timing
     sides = b.timing.rounds, a.timing.rounds
     slowdown = stats.paired_ratio(*sides, "median") or stats.unpaired_ratio(*sides, "median")
+    ruling = stats.ruling(slowdown, threshold, 1, "Try again on a quieter machine.")
     return ComparedCase(
         **_name(b),
+        **vars(ruling),
         time_a_s=a.timing.median_s,
         time_b_s=b.timing.median_s,
         ratio=slowdown.value,
         ci95=slowdown.interval,
-        verdict=stats.verdict(slowdown, threshold, 1),
+        mean_ratio=b.timing.mean_s / a.timing.mean_s,
     )
 
 
 def _comparable(a: Case, b: Case) -> bool:
-    return a.status == b.status == "ok" and shared_timings(a, b) is not None
+    sound = a.status == b.status == "ok" and not (why_disqualified(a) or why_disqualified(b))
+    return sound and shared_timings(a, b) is not None
 
 
-def _changed(a: Case, b: Case) -> bool:
-    return not _comparable(a, b) and bool(a.status != b.status or a.timing or b.timing)
+def _changed(a: Case, b: Case, of_b: Result) -> bool:
+    differs = a.status != b.status or a.timing or b.timing or why_disqualified(b, of_b)
+    return not _comparable(a, b) and bool(differs)
 
 
 def _calibration_build(result: Result) -> object:
@@ -211,76 +240,95 @@ def _calibration_build(result: Result) -> object:
     return numpy and numpy.version, blas
 
 
-def _drift(first: Timing, second: Timing, terms: Terms) -> float:
-    """Half the width of a 95% interval, in logarithms."""
-    if methods.on_device(first.method):
-        return _LEAST_DRIFT  # The host's restlessness does not reach them.
-    # Without one calibration kernel on both sides, the machine's movement is unknown.
-    least = _UNCALIBRATED_DRIFT
-    if terms.same_calibration and first.yardstick_gflops and second.yardstick_gflops:
-        least = _LEAST_SPREAD_DRIFT if is_spread(first) and is_spread(second) else _LEAST_DRIFT
-    if not terms.noise:
-        return least
-    return max(least, math.hypot(terms.noise[0].drift(first), terms.noise[1].drift(second)))
+def _is_brief(timings: Sequence[Timing]) -> bool:
+    """One slow spell of the host may have covered all of a side's rounds."""
+    return any((each.span_s or 0) < _LONG_SPAN_S for each in timings)
 
 
-def _machine_shift(first: Timing, second: Timing, terms: Terms) -> float:
-    """The calibration kernel's change, as far as the cases that were timed beside it agree."""
-    before, after = first.yardstick_gflops, second.yardstick_gflops
-    if methods.on_device(first.method) or not (before and after and terms.noise):
+def _one_process_gap(case: Case, timings: Sequence[Timing]) -> LeastGap:
+    in_runbook, on_gpu = "benchmark" in case.params, case.device not in ("cpu", None)
+    size = stats.DRIFT_GAP if _is_brief(timings) else stats.LUCK_GAP
+    if methods.is_kernel_time(timings[0].method) or (in_runbook and on_gpu):
+        size = stats.DEVICE_GAP
+    if case.is_kernel and case.device:
+        return stats.one_process(size)
+    return LeastGap(size, "one process", _TAKE_TURNS)  # Only `jido run` has --processes.
+
+
+def _least_gaps(a: Case, b: Case, timings: Sequence[Timing], terms: Terms) -> Iterator[LeastGap]:
+    if any(len({each.process for each in stats.kept(x.rounds)}) < 2 for x in timings):
+        yield _one_process_gap(a, timings)
+    if not undisturbed.applies(a, timings[0]):
+        return
+    if not terms.same_host:
+        yield LeastGap(_APART_GAP, "runs on two machines", "Let both sides take turns on one.")
+    elif any(undisturbed.is_restless(each, terms.stat) for each in timings):
+        yield LeastGap(_APART_GAP, "saved runs of a restless machine", _TAKE_TURNS)
+    if a.threads == b.threads and (shift := abs(_machine_shift(timings, terms))) > _LEAST_DRIFT:
+        # In steps of 5%, so that a report has few different sentences.
+        moved = math.ceil(20 * math.expm1(shift + math.log1p(DEFAULT_THRESHOLD))) / 20
+        yield LeastGap(
+            math.log1p(moved), "runs between which the machine's speed moved", _TAKE_TURNS
+        )
+
+
+def _machine_shift(timings: Sequence[Timing], terms: Terms) -> float:
+    """The calibration kernel's change. In long runs, only as far as the median case felt it."""
+    before, after = (each.yardstick_gflops for each in timings)
+    if not (before and after and terms.same_calibration and terms.noise):
         return 0.0
     shift = math.log(before / after)
-    if is_spread(first) and is_spread(second):
-        felt = terms.noise[0].case_shifts(terms.noise[1]).get((before, after), shift)
-        return median([0.0, shift, felt])
-    return shift
+    if _is_brief(timings):
+        return shift
+    return median([0.0, shift, terms.noise[0].shift_to(terms.noise[1])])
+
+
+def _times(case: Case, timings: Sequence[Timing], terms: Terms) -> list[Estimate]:
+    if not undisturbed.applies(case, timings[0]):
+        return [stats.time_estimate(each.rounds, terms.stat) for each in timings]
+    doubts = [each.doubt for each in terms.noise] if terms.noise else [0.0, 0.0]
+    return undisturbed.estimates(timings, terms.stat, doubts)
 
 
 def compare_cases(a: Case, b: Case, terms: Terms) -> ComparedCase:
     if (timings := shared_timings(a, b)) is None:
         raise UsageError("those two cases were timed by different methods, and do not compare.")
     first, second = timings
-    rescaled = a.shape != b.shape and "benchmark" in a.params
-    if rescaled:
-        second = _for_same_work(a, b, second)
-    time_a, time_b = (stats.shown_s(timing, terms.stat) for timing in (first, second))
-    own = stats.unpaired_ratio(second.rounds, first.rounds, terms.stat)
-    if terms.noise and is_spread(first) and is_spread(second):
-        sides = terms.noise[0].half_width(a, first), terms.noise[1].half_width(b, second)
-        own = replace(own, half_width=math.hypot(*sides))
-    calibrated = terms.same_calibration and a.threads == b.threads
-    shift = _machine_shift(first, second, terms) if calibrated else 0.0
-    drift = _drift(first, second, terms)
-    half_width = None if own.half_width is None else math.hypot(own.half_width, drift)
-    raw = Estimate(math.log(time_b / time_a), half_width, own.processes)
-    # The case may have felt all of the machine's shift, or none: a verdict must hold for both.
-    corrected = replace(raw, centre=raw.centre - shift)
-    verdicts = {
-        stats.verdict(each, terms.threshold, terms.comparisons) for each in (raw, corrected)
-    }
-    verdict: Verdict = verdicts.pop() if len(verdicts) == 1 else "inconclusive"
-    ends = [*(raw.interval or ()), *(corrected.interval or ())]
     notes = _precision_note(a, b)
-    if rescaled:
+    if a.shape != b.shape and "benchmark" in a.params:
+        second = _for_same_work(a, b, second)
         notes.append(f"A's best shape is {a.shape}. B's time is scaled to that much work.")
     notes += _method_note(a, b, first)
-    on_gpu_runbook = "benchmark" in a.params and a.device not in ("cpu", None)
-    least_gap = _RUNBOOK_GAP if on_gpu_runbook else stats.DRIFT_GAP
-    if own.processes < 2 and verdict != "same" and abs(raw.centre) < least_gap:
-        verdict = "inconclusive"
-    verdict = despite_contention(verdict, a, b)
-    notes += [_CONTENDED.format(side) for side, case in (("A", a), ("B", b)) if contended(case)]
-    if (time_a, first.rounds) == (time_b, second.rounds):
-        verdict = "same"
-    return ComparedCase(
-        **_name(b),
-        time_a_s=time_a,
-        time_b_s=time_b,
-        ratio=time_b / time_a,
-        ci95=(min(ends), max(ends)) if ends else None,
-        verdict=verdict,
-        note=" ".join(notes) or None,
-    )
+    least = max(_least_gaps(a, b, (first, second), terms), key=lambda x: x.size, default=None)
+    spread = terms.same_host and undisturbed.applies(a, first) and not _is_brief((first, second))
+
+    def judged(old: Estimate, new: Estimate) -> ComparedCase:
+        slowdown = stats.ratio_of(new, old, _LEAST_SPREAD_DRIFT if spread else _LEAST_DRIFT)
+        ruling = stats.ruling(slowdown, terms.threshold, terms.comparisons, _REMEDY, least, True)
+        ruling = despite_contention(ruling, a, b)
+        if first.rounds == second.rounds and not slowdown.centre:
+            ruling = Ruling(verdict="same", resolution=max(terms.threshold, 0))
+        return ComparedCase(
+            **_name(b),
+            **vars(ruling),
+            time_a_s=old.value,
+            time_b_s=new.value,
+            ratio=slowdown.value,
+            ci95=slowdown.interval,
+            mean_ratio=second.mean_s / first.mean_s,
+        )
+
+    times = _times(a, (first, second), terms)
+    found = judged(*times)
+    if found.verdict != "slower":
+        by_mean = judged(*map(undisturbed.with_slow_calls, times, (first, second)))
+        if by_mean.verdict == "slower":
+            found = by_mean
+            notes.append(_BY_THE_MEAN)
+    disturbed = zip("AB", _contended_sides(a, b, timings), strict=True)
+    notes += [_CONTENDED.format(side) for side, is_contended in disturbed if is_contended]
+    found.note = " ".join(notes) or None
+    return found
 
 
 def _for_same_work(a: Case, b: Case, timing: Timing) -> Timing:
@@ -316,9 +364,18 @@ def _name(case: Case) -> dict[str, Any]:
     return {field: getattr(case, field) for field in Named.model_fields}
 
 
-def _unpaired(a: Case | None, b: Case | None) -> Unpaired:
+def _unpaired(a: Case | None, b: Case | None, of_b: Result) -> Unpaired:
     case = b or a
     assert case
+    statuses = {"status_a": a.status if a else None, "status_b": b.status if b else None}
+    found = Unpaired.model_validate({**_name(case), **statuses})
+    if b and (why := why_disqualified(b, of_b)):
+        found.disqualified, found.reason = "B", why
+        found.regression = found.status_a == "ok"
+        return found
+    if a and found.status_b == "ok" and (why := why_disqualified(a)):
+        found.disqualified, found.reason = "A", why
+        return found
     regression = a is not None and a.status == "ok"
     reason = b.reason if b else None
     if a and b and a.status == b.status == "ok" and not (a.timing and b.timing):
@@ -332,10 +389,5 @@ def _unpaired(a: Case | None, b: Case | None) -> Unpaired:
             regression = False
     elif b and b.status == "ok":
         regression = False
-    return Unpaired(
-        **_name(case),
-        status_a=a.status if a else None,
-        status_b=b.status if b else None,
-        reason=reason,
-        regression=regression,
-    )
+    found.reason, found.regression = reason, regression
+    return found

@@ -1,55 +1,111 @@
-"""Why a regression gate fails. An empty list is a pass."""
+"""Why a regression gate fails, and how large a slowdown it could have seen."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from jido.analysis.comparison.compare import timed_differently
+from jido.analysis.disqualification import why_disqualified
 from jido.analysis.scoring.score import meets
 from jido.schema.comparison import Comparison
-from jido.schema.result import Case, Result, Verdict
+from jido.schema.result import Case, Result, Ruling, resolution_of
 from jido.wording import some
 
+_COARSEST = 0.25
+"""A gate that would miss a larger slowdown than this has shown nothing."""
+_NO_BASELINE = Ruling(
+    verdict="inconclusive", why="its baseline has no time to compare. Choose another --baseline."
+)
 
-def _by_verdict(verdicts: Sequence[tuple[str, Verdict]], strict: bool) -> list[str]:
+
+@dataclass(frozen=True)
+class Gate:
+    faults: list[str]
+    """An empty list is a pass."""
+    reach: str | None = None
+    """A sentence on the slowdowns that it could have seen. None if it compared nothing."""
+
+
+def _gate(
+    lost: list[str], named: Sequence[tuple[str, Ruling]], threshold: float, strict: bool
+) -> Gate:
+    rulings = [each for _, each in named if each is not _NO_BASELINE]
+    if not rulings:
+        return Gate([*lost, "no case was timed on both sides, so nothing was compared"])
     failing = ("slower", "inconclusive") if strict else ("slower",)
-    found = [f"{name} is {verdict}" for name, verdict in verdicts if verdict in failing]
-    return found if verdicts else ["no case was timed on both sides, so nothing was compared"]
+    faults = lost + [
+        f"{name} is {each.verdict}" + (f": {each.why}" if each.why else "")
+        for name, each in named
+        if each.verdict in failing
+    ]
+    limit = max(_COARSEST, threshold)
+    blind = [each for each in rulings if _is_blind(each, limit)]
+    if len(blind) > len(rulings) / 2 and (undecided := [x.why for x in blind if x.why]):
+        ((why, _),) = Counter(undecided).most_common(1)
+        where = _in_cases(len(blind), len(rulings))
+        faults.append(f"it could not have seen a slowdown of {_percent(limit)}{where}: {why}")
+    return Gate(faults, _reach(rulings, len(blind), limit))
 
 
-def stored_gate(comparison: Comparison, strict: bool) -> list[str]:
-    lost = [
+def _is_blind(ruling: Ruling, limit: float) -> bool:
+    return ruling.resolution is None or ruling.resolution > limit
+
+
+def _percent(share: float) -> str:
+    return f"{math.ceil(round(100 * share, 6)):,}%"
+
+
+def _in_cases(count: int, of: int) -> str:
+    return f" in {count:,} of {of:,} cases" if of > 1 else ""
+
+
+def _reach(rulings: Sequence[Ruling], blind: int, limit: float) -> str:
+    if (least := resolution_of(rulings)) is None:
+        return f"The gate could not have seen any slowdown{_in_cases(blind, len(rulings))}."
+    seen = sum(not _is_blind(each, least) for each in rulings)
+    text = f"The gate could have seen a slowdown of {_percent(least)}"
+    text += f"{_in_cases(seen, len(rulings))}."
+    if blind and least <= limit:
+        text += f" In {blind:,} it could have missed one of {_percent(limit)}."
+    return text
+
+
+def stored_gate(comparison: Comparison, strict: bool) -> Gate:
+    unpaired = (*comparison.changed, *comparison.only_a, *comparison.only_b)
+    lost = [f"{x.case_id} is disqualified: {x.reason}" for x in unpaired if x.disqualified == "B"]
+    lost += [
         f"{case.case_id} was ok and is now {case.status_b or 'missing'}"
         if case.status_b != "ok"
         else f"{case.case_id} was timed and now is not"
-        for case in (*comparison.changed, *comparison.only_a)
-        if case.regression or (strict and case.status_a == "ok" and not timed_differently(case))
+        for case in unpaired
+        if not case.disqualified
+        and (case.regression or (strict and case.status_a == "ok" and not timed_differently(case)))
     ]
     if unlike := list(filter(timed_differently, comparison.changed)):
         which = some((case.case_id for case in unlike), 1)
         lost.append(
             f"{which} could not be compared ({unlike[0].reason}). Measure the baseline again"
         )
-    return lost + _by_verdict([(case.case_id, case.verdict) for case in comparison.cases], strict)
+    named = [(case.case_id, case) for case in comparison.cases]
+    return _gate(lost, named, comparison.threshold, strict)
 
 
-def live_gate(result: Result, baselines: Mapping[tuple[str, str], str], strict: bool) -> list[str]:
-    """Judge each case against its baseline, which `baselines` gives by device and label.
-
-    With the user's own kernels or builds in the run, only they are on trial: a built-in backend
-    that is slower than the baseline is context, not a regression.
-    """
+def live_gate(result: Result, baselines: Mapping[tuple[str, str], str], strict: bool) -> Gate:
+    """Judge the cases on trial. `baselines` gives each one's baseline, by device and label."""
     kernels = set(result.settings.own_names)
-    builds = bool(result.settings.env)
     tasks = {(_task(case.case_id), case.device, case.label): case for case in result.results}
     faults: list[str] = []
-    verdicts: list[tuple[str, Verdict]] = []
+    named: list[tuple[str, Ruling]] = []
     for case in result.results:
         label = baselines.get((case.device or "cpu", case.label), "")
         baseline = tasks.get((_task(case.case_id), case.device, label))
-        on_trial = case.backend in kernels or builds or not kernels
-        if not on_trial or baseline is case:
+        if why := why_disqualified(case, result):
+            faults.append(f"{case.case_id} is disqualified: {why}")
+        elif baseline is case or not result.settings.puts_on_trial(case.backend):
             continue
-        if case.speedup:
-            verdicts.append((case.case_id, case.speedup.verdict))
+        elif case.speedup:
+            named.append((case.case_id, case.speedup))
         elif case.failed:
             faults.append(
                 f"{case.case_id} is {case.status}" + (f": {case.reason}" if case.reason else "")
@@ -63,9 +119,8 @@ def live_gate(result: Result, baselines: Mapping[tuple[str, str], str], strict: 
         ):
             faults.append(f"{case.case_id} is {case.status}, though {baseline.label} was timed")
         elif case.timing:
-            verdicts.append((case.case_id, "inconclusive"))
-    compared = any(case.speedup and case.speedup.baseline != case.label for case in result.results)
-    return faults + _by_verdict(verdicts if compared else [], strict)
+            named.append((case.case_id, _NO_BASELINE))
+    return _gate(faults, named, result.settings.threshold, strict)
 
 
 def _two_versions(case: Case, baseline: Case, kernels: set[str]) -> bool:

@@ -13,9 +13,10 @@ from datetime import datetime
 from statistics import fmean, median
 from typing import Literal
 
-from jido.analysis import methods, stats
+from jido.analysis import methods, stats, undisturbed
 from jido.analysis.comparison.compare import compared, contended
 from jido.analysis.comparison.ranking import equal_operations, operation_name
+from jido.analysis.disqualification import why_disqualified
 from jido.analysis.grouping import grouped, mutually_alike
 from jido.analysis.rates import headline, operation_key
 from jido.analysis.stats import Estimate, t95
@@ -146,15 +147,16 @@ def _speeds(result: Result) -> list[tuple[Hashable, tuple[Case, float]]]:
     for case in result.results:
         # Each qualification finds its own best shape, so there only the rates compare.
         rate = headline(case) if "benchmark" in case.params else None
-        if case.status != "ok" or contended(case) or not (rate or case.timing):
+        sound = case.status == "ok" and not (contended(case) or why_disqualified(case))
+        if not (sound and (rate or case.timing)):
             continue
         work = operation_key(case), None if rate else case.shape, case.dtype
         who = case.label, case.device, case.threads, result.settings.warm_cache
         key = work, frozenset(case.params.items()), who, methods.case_in_words(case)
         if rate and rate[0] > 0:
             speeds[key] = case, math.log(rate[0])
-        elif case.timing and not rate:
-            speeds[key] = case, -math.log(case.timing.median_s)
+        elif not rate and (best := undisturbed.case_of(case).timing):
+            speeds[key] = case, -math.log(best.median_s)
     return list(speeds.items())
 
 

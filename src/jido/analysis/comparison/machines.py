@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import combinations
 
+from jido.analysis import undisturbed
 from jido.analysis.comparison.gap import TimeGap, gap_of
 from jido.analysis.comparison.ranking import (
     Ranked,
@@ -51,9 +52,10 @@ def _representative(rows: Sequence[Row]) -> Row:
 def _representatives(task: dict[int, list[Row]]) -> dict[Row, int]:
     """Where those that compare were not timed alike, each machine stands by its call times."""
     chosen = {_representative(own): machine for machine, own in task.items()}
-    if not mixes_methods(fastest_first(list(chosen))):
-        return chosen
-    return {_representative([r.by_call_time() for r in own]): at for at, own in task.items()}
+    if mixes_methods(fastest_first(list(chosen))):
+        chosen = {_representative([r.by_call_time() for r in own]): at for at, own in task.items()}
+    rounds = undisturbed.shared_rounds([r.case.timing for r in chosen if r.ok and r.case.timing])
+    return {row.undisturbed(rounds): machine for row, machine in chosen.items()}
 
 
 def _shared_backends(task: dict[int, list[Row]]) -> dict[int, list[Row]]:

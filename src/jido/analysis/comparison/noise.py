@@ -1,85 +1,47 @@
-"""What a whole run shows of how much its times would move if it were repeated."""
+"""What the cases of a whole run show together of the machine that timed them."""
 
 import math
 from functools import cached_property
-from statistics import median, stdev
+from statistics import median
 
-from jido.analysis import stats
-from jido.analysis.grouping import grouped
-from jido.analysis.stats import t95
-from jido.schema.result import Case, Result, Timing
+from jido.analysis import undisturbed
+from jido.analysis.stats import kept
+from jido.schema.result import Result
 
-_LONG_SPAN_S = 10.0
-_LEAST_DEGREES = 3
-
-Calibrations = tuple[float, float]
-
-
-def is_spread(timing: Timing) -> bool:
-    """Its rounds cover so long a time that their own scatter holds the machine's drift."""
-    return (timing.span_s or 0) >= _LONG_SPAN_S and len(stats.kept(timing.rounds)) > 1
-
-
-def _peers(case: Case) -> tuple[object, ...]:
-    return case.label, case.device, case.threads
+# If noise is normal, the best of eight rounds has an interval this many times its lead.
+_INTERVAL_PER_LEAD = 3.0
 
 
 class Noise:
     def __init__(self, result: Result) -> None:
-        self._result = result
-        self._shifts: dict[Noise, dict[Calibrations, float]] = {}
+        timed = ((case, case.timing) for case in result.results if case.timing)
+        self._timings = {
+            case.case_id: timing
+            for case, timing in timed
+            if not case.emulated and undisturbed.applies(case, timing) and kept(timing.rounds)[1:]
+        }
+        self._shifts: dict[Noise, float] = {}
 
-    def drift(self, timing: Timing) -> float:
-        """How far the machine moved during the run, in ways that these rounds could not see."""
-        return max(self._restlessness, 0.0 if is_spread(timing) else self._round_half_width)
+    @cached_property
+    def doubt(self) -> float:
+        """The least half width of any case's undisturbed time.
 
-    def half_width(self, case: Case, timing: Timing) -> float:
-        """For a spread case. A few rounds can agree by chance, so its peers count for more."""
-        own = stats.time_estimate(timing.rounds).variance
-        typical, count = self._typical.get(_peers(case), (own, 1))
-        return t95(_LEAST_DEGREES + count) * math.sqrt((own + 2 * typical) / 3)
+        Where best rounds usually stand alone, the machine has no undisturbed speed to find. And
+        where many cases have a lucky process, the others may have had two.
+        """
+        if not (timings := self._timings.values()):
+            return 0.0
+        lucks = sorted(map(undisturbed.luck, timings))
+        typical_lead = median(map(undisturbed.lead, timings))
+        return max(_INTERVAL_PER_LEAD * typical_lead, lucks[3 * (len(lucks) - 1) // 4])
 
-    def case_shifts(self, later: "Noise") -> dict[Calibrations, float]:
-        """The median change of the spread cases that were timed beside each pair of readings."""
+    def shift_to(self, later: "Noise") -> float:
+        """The logarithm of the median case's change in time."""
         if later not in self._shifts:
-            changes: dict[Calibrations, list[float]] = {}
-            for case_id in self._spread.keys() & later._spread.keys():
-                a, b = self._spread[case_id][1], later._spread[case_id][1]
-                if a.yardstick_gflops and b.yardstick_gflops:
-                    readings = a.yardstick_gflops, b.yardstick_gflops
-                    changes.setdefault(readings, []).append(math.log(b.median_s / a.median_s))
-            self._shifts[later] = {readings: median(logs) for readings, logs in changes.items()}
+            changes = [
+                math.log(undisturbed.time_s(later._timings[name]) / undisturbed.time_s(timing))
+                for name, timing in self._timings.items()
+                if name in later._timings
+            ]
+            self._shifts[later] = median(changes or [0.0])
         return self._shifts[later]
-
-    @cached_property
-    def _spread(self) -> dict[str, tuple[Case, Timing]]:
-        timed = ((case, case.timing) for case in self._result.results if case.timing)
-        return {case.case_id: (case, timing) for case, timing in timed if is_spread(timing)}
-
-    @cached_property
-    def _typical(self) -> dict[tuple[object, ...], tuple[float, int]]:
-        found = {}
-        for peers, pairs in grouped(self._spread.values(), lambda pair: _peers(pair[0])).items():
-            variances = [stats.time_estimate(timing.rounds).variance for _, timing in pairs]
-            found[peers] = stats.trimmed_mean(variances), len(variances)
-        return found
-
-    @cached_property
-    def _round_half_width(self) -> float:
-        """Of a single round, among the spread cases."""
-        series = (stats.kept(timing.rounds) for _, timing in self._spread.values())
-        scatters = [stdev(math.log(median(each.samples_s)) for each in kept) for kept in series]
-        return 2 * median(scatters) if scatters else 0.0
-
-    @cached_property
-    def _restlessness(self) -> float:
-        """The calibration kernel's standard deviation between stretches of the run."""
-        by_threads: dict[int | None, set[float]] = {}
-        for case in self._result.results:
-            if case.timing and (gflops := case.timing.yardstick_gflops):
-                by_threads.setdefault(case.threads, set()).add(math.log(gflops))
-        distances = []
-        for logs in by_threads.values():
-            middle = median(logs)
-            distances += [abs(value - middle) for value in logs]
-        return 1.48 * median(distances) if distances else 0.0

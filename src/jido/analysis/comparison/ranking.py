@@ -9,9 +9,10 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from jido.analysis import methods, stats
+from jido.analysis import methods, stats, undisturbed
 from jido.analysis.comparison import compare
 from jido.analysis.comparison.noise import Noise
+from jido.analysis.disqualification import why_disqualified
 from jido.analysis.grouping import grouped, mutually_alike
 from jido.analysis.rates import tflops_of
 from jido.schema.comparison import Named
@@ -38,10 +39,14 @@ class Row:
     def by_call_time(self) -> "Row":
         return replace(self, case=methods.by_call_time(self.case), by_call=True)
 
+    def undisturbed(self, rounds: int) -> "Row":
+        """As it stands beside rows of other runs, with the best of that many rounds."""
+        return replace(self, case=undisturbed.case_of(self.case, self.result.settings.stat, rounds))
+
     @cached_property
     def ok(self) -> bool:
         withdrawn = any(each.code == "wrong_elsewhere" for each in self.case.warnings)
-        return compare.has_samples(self.case) and not withdrawn
+        return compare.has_samples(self.case) and not (withdrawn or why_disqualified(self.case))
 
     @property
     def seconds(self) -> float:
@@ -144,7 +149,7 @@ def slowdown(first: Row, other: Row, comparisons: int) -> Slowdown | None:
     try:
         if first.result is other.result and task_in_run(a) == task_in_run(b):
             speedup = stats.speedup(*sides, settings.stat, max(settings.threshold, 0), comparisons)
-            return Slowdown(ratio, None, compare.within_run(speedup.verdict, a, b))
+            return Slowdown(ratio, None, compare.within_run(speedup, a, b).verdict)
         noise = first.noise, other.noise
         terms = compare.terms_of(first.result, other.result, DEFAULT_THRESHOLD, comparisons, noise)
         found = compare.compare_cases(a, b, terms)

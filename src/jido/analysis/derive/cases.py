@@ -5,11 +5,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from jido.analysis import rates, shares, stats
 from jido.analysis.comparison.compare import within_run
 from jido.analysis.comparison.ranking import task_in_run, where_wrong
+from jido.analysis.disqualification import why_disqualified
 from jido.analysis.grouping import grouped
 from jido.analysis.methods import shared_timings
 from jido.schema.machine import CpuCeilings, Machine
 from jido.schema.record import Notice
-from jido.schema.result import Case, Result, Timing
+from jido.schema.result import Case, Result, Speedup, Timing
 from jido.schema.settings import Settings
 
 _DERIVED_WARNINGS = ("drift", "few_samples", "above_ceiling", "oversubscribed", "wrong_elsewhere")
@@ -110,14 +111,16 @@ def with_baselines(cases: Sequence[Case], result: Result) -> Iterator[tuple[Case
 def _add_speedups(pairs: Sequence[tuple[Case, Case]], settings: Settings, comparisons: int) -> None:
     """Give each case its ratio to the baseline beside it, as one of that many comparisons."""
     for case, baseline in pairs:
+        if why_disqualified(case) or why_disqualified(baseline):
+            continue
         if sides := shared_timings(baseline, case):
-            case.speedup = speedup = stats.speedup(
-                *sides, settings.stat, settings.threshold, comparisons
-            )
-            speedup.baseline, speedup.method = baseline.label, sides[1].method
-            speedup.verdict = within_run(speedup.verdict, baseline, case)
+            speedup = stats.speedup(*sides, settings.stat, settings.threshold, comparisons)
             if case is baseline:
-                speedup.ratio, speedup.ci95, speedup.verdict = 1.0, (1.0, 1.0), "same"
+                speedup = Speedup(ratio=1.0, ci95=(1.0, 1.0), verdict="same")
+            else:
+                speedup = within_run(speedup, baseline, case)
+            speedup.baseline, speedup.method = baseline.label, sides[1].method
+            case.speedup = speedup
 
 
 def is_withdrawn(case: Case) -> bool:

@@ -268,7 +268,9 @@ def legend(result: Result, tails: bool = False) -> list[Note]:
     took = f" in {result.duration_s:.0f} s" if result.duration_s else ""
     rest = "" if result.complete or result.qualification else " Others may not have run."
     tally = Note(f"{units.count(len(cases), 'case')}{took}: {tally_of(result)}.{rest}")
-    return [*(Note(text, "dim") for text in said), *_few_samples(result, tails), tally]
+    against = (c.speedup for c in cases if c.speedup and c.speedup.baseline != c.label)
+    notes = [*(Note(text, "dim") for text in said), *parts.why_inconclusive(against)]
+    return [*notes, *_few_samples(result, tails), tally]
 
 
 def _few_samples(result: Result, tails: bool) -> list[Note]:

@@ -31,9 +31,7 @@ from jido.schema.result import Case, Total, Verdict
 from jido.wording import some
 
 _MAX_LISTED, _MAX_OPERATORS = 20, 10
-_SHARPER = (
-    "For a sharper answer, interleave both sides in one jido run, with two --kernel or with --env."
-)
+_UNDISTURBED = "A time by the host's clock is that of the case's least disturbed rounds."
 _LEADS: dict[Verdict, tuple[str, Tone]] = {
     "slower": ("{second} is slower: it", "bad"),
     "faster": ("{second} is faster: it", "good"),
@@ -44,7 +42,8 @@ _LEADS: dict[Verdict, tuple[str, Tone]] = {
 
 def document(comparison: Comparison) -> Document:
     opening = parts.present([Section("", _opening(comparison))])
-    return Document("jido compare", summary(comparison), [*opening, *sections(comparison)])
+    key = [Section("", [Note(_UNDISTURBED, "dim")])] if comparison.cases else []
+    return Document("jido compare", summary(comparison), [*opening, *sections(comparison), *key])
 
 
 def _opening(comparison: Comparison) -> list[Note]:
@@ -52,6 +51,7 @@ def _opening(comparison: Comparison) -> list[Note]:
     if gap := gap_of_comparison(comparison):
         notes = [answer(gap, "A", "B")]
         notes += [grounds(gap, "B", "case", view.full_name)] if gap.parts[1:] else []
+    notes += parts.why_inconclusive(comparison.cases)
     notes += not_compared(comparison)
     if by_call := sum(map(is_by_call_time, comparison.cases)):
         text = f"In {units.count(by_call, 'case')} the times are those of whole calls, launching "
@@ -62,7 +62,11 @@ def _opening(comparison: Comparison) -> list[Note]:
             text = f"{side} was contended in {units.count(count, 'case')}, so its times and totals "
             text += f"may be too high. Measure {side} again on a quiet machine."
             notes.append(Note(text, "warn", "contended"))
-    if lost := sum(case.regression for case in (*comparison.changed, *comparison.only_a)):
+    unpaired = (*comparison.changed, *comparison.only_a, *comparison.only_b)
+    if barred := [case for case in unpaired if case.disqualified == "B"]:
+        text = f"B is disqualified in {units.count(len(barred), 'case')} ({barred[0].reason})"
+        notes.append(Note(text, "bad", "unranked"))
+    if lost := sum(case.regression and not case.disqualified for case in unpaired):
         notes.append(
             Note(f"B has no time for {units.count(lost, 'case')} that A ran.", "bad", "lost")
         )
@@ -102,8 +106,6 @@ def sections(comparison: Comparison) -> list[Section]:
     def having(verdict: str) -> Section:
         cases = [case for case in comparison.cases if case.verdict == verdict]
         blocks: list[Block] = [_table(cases)] if cases else []
-        if cases and verdict == "inconclusive":
-            blocks.append(Note("Runs taken apart carry drift.", "dim", hint=_SHARPER))
         folded = verdict in ("inconclusive", "same")
         return Section(f"{verdict.capitalize()} ({len(cases):,})", blocks, folded)
 
@@ -161,7 +163,7 @@ def _clear_changes(changes: Sequence[OperatorChange]) -> str:
             )
     largest = ", ".join(view.operator_name(each) for each in changes[:3] if each.change_s)
     unclear = f"No row changed by more than two runs can. The largest changes: {largest or 'none'}."
-    return " ".join(said) or unclear
+    return " ".join(said) or f"{unclear} To settle one, time both versions in one jido run."
 
 
 def _totals(pairs: Sequence[tuple[Total, Total]]) -> list[Block]:
@@ -216,7 +218,8 @@ def _table(cases: Sequence[ComparedCase]) -> Table:
     for device, on_device in view.by_device(largest_first).items():
         for title, own in view.by_title(on_device).items():
             rows += [[title + view.on(device)], *map(_row, own)]
-    return Table(["dtype", "backend", "A", "B", "B/A", "95% interval", ""], rows, "<<>>>><")
+    header = ["dtype", "backend", "A", "B", "B/A", "95% interval", "B/A of means", ""]
+    return Table(header, rows, "<<>>>>><", [header.index("B/A of means")])
 
 
 def _row(case: ComparedCase) -> list[Cell | str]:
@@ -228,6 +231,7 @@ def _row(case: ComparedCase) -> list[Cell | str]:
         units.duration(case.time_b_s),
         Cell(units.ratio(case.ratio), parts.TONES[case.verdict] if decided else ""),
         units.span(case.ci95),
+        units.ratio(case.mean_ratio) if case.mean_ratio else "",
         Cell("", note=case.note, footnotes=[Footnote(case.note)]) if case.note else "",
     ]
 

@@ -1,5 +1,6 @@
 """Sections and cells that several kinds of report have."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -13,7 +14,7 @@ from jido.analysis.totals import tallies, weighted_totals
 from jido.report import devices, scorecard, units, view
 from jido.report.chart import Plot
 from jido.report.document import Cell, Facts, Note, Plots, Section, Table, Tone, at_most
-from jido.schema.result import Case, Result
+from jido.schema.result import Case, Result, Ruling
 from jido.wording import some
 
 TONES: dict[str | None, Tone] = {
@@ -194,7 +195,8 @@ def solutions(result: Result) -> list[Note]:
             text += f"; {each.faster} right and faster{than} ({each.faster / tried:.0%})"
         text = units.words(
             f"{text}.",
-            each.unproven and f"{each.unproven} passed a check that proves nothing.",
+            each.unproven
+            and f"{each.unproven} passed a check that proves nothing, or beat the machine's limit.",
             each.left_out
             and f"{units.count(each.left_out, 'problem')} had no solution or did not run.",
         )
@@ -313,6 +315,15 @@ def unfinished(result: Result) -> list[Note]:
     if not result.results:
         hint += " If the file was copied, bring its .journal file too."
     return [Note("Cases may be missing.", "warn", "unfinished", hint)]
+
+
+def why_inconclusive(rulings: Iterable[Ruling]) -> list[Note]:
+    """Each cause once, with what would settle it."""
+    whys = [each.why for each in rulings]
+    return [
+        Note(f"Inconclusive{f' in {count:,} of {len(whys):,}' if whys[1:] else ''}: {why}", "warn")
+        for why, count in Counter(filter(None, whys)).most_common()
+    ]
 
 
 def not_slower(same: Sequence[str], inconclusive: Sequence[str]) -> list[str]:

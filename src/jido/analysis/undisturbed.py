@@ -104,7 +104,7 @@ def with_slow_calls(time: Estimate, timing: Timing) -> Estimate:
 def case_of(case: Case, stat: Stat = "median", count: int = _MOST_ROUNDS) -> Case:
     """The case with that time as its centre, and the rates that follow."""
     timing = case.timing
-    if not (timing and stats.kept(timing.rounds) and applies(case, timing)):
+    if not (timing and applies(case, timing) and stats.kept(timing.rounds)):
         return case
     seconds = time_s(timing, stat, count)
     centres = {"median_s": seconds, "trimmed_mean_s": seconds, "ci95_s": None}

@@ -156,6 +156,10 @@ class Batch:
                     waiting.remove((rounds, taking_part))
         return pace.waited_s - lost_before_s
 
+    def stop_waiting(self) -> None:
+        """From now on a disturbed round is not made up for."""
+        self._pace.patience_s = 0.0
+
     def begin_pass(self) -> None:
         """The cases have moved to other processes, of which nothing is known yet."""
         for rounds, _ in self._tasks:

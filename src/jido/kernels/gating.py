@@ -45,11 +45,14 @@ def is_settled(baseline: Case, case: Case, result: Result, comparisons: int, str
         return False  # The neighbour may leave.
     if found.verdict != "inconclusive":
         return True
+    paired = stats.paired_ratio(sides[0].rounds, sides[1].rounds, settings.stat)
+    if not paired or paired.processes == 1 < min(len({x.process for x in s.rounds}) for s in sides):
+        return False  # The rounds that count are too few, or all from one of its processes.
     # What is left of the interval may be the luck of the processes, which rounds do not lessen.
     top, bottom = ([x.model_copy(update={"process": 0}) for x in side.rounds] for side in sides)
     rounds = stats.paired_ratio(top, bottom, settings.stat)
     half_width = rounds.half_width if rounds and rounds.half_width is not None else math.inf
     if strict:
         return half_width < _PRECISE_IF_STRICT
-    # With a single process its resolution is that of the luck, and so never this fine.
-    return half_width < _PRECISE or (found.resolution or math.inf) <= settings.threshold
+    sharp = found.resolution is not None and found.resolution <= settings.threshold
+    return sharp or half_width < _PRECISE

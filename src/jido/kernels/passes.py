@@ -29,10 +29,10 @@ _WARM_SHARE = 0.1
 _LEAST_SLOW_CALL_S = 0.05
 _ROUNDS_OF_A_SLOW_EMULATION = 2
 _MOST_SHARES = 4
-_GATE_ROUNDS = 16
+_GATE_ROUNDS = 12
 _MOST_DOUBLINGS = 5
 _GATE_BLOCK_S = 0.01
-_GATE_WARM_S = 0.02
+_GATE_WARM_S = 0.01
 
 
 class DeviceTiming(Protocol):
@@ -95,7 +95,9 @@ class Passes:
         if runs[0].task.problem.op.module:
             self._scheduler.watch.restart()  # A compiler's processes are not counted as ours.
         # Fixed counts leave a gate nothing to choose, and a case that is alone takes no turns.
-        self._gated |= bool(self._budget.can_tell and runs[1:] and not runs[0].settings.iterations)
+        if self._budget.can_tell and runs[1:] and not runs[0].settings.iterations:
+            self._gated = True
+            self._batch.stop_waiting()  # Disturbed rounds may tell too. If not, it goes on anyway.
         began_s = perf_counter()
         self._prepare(runs, 0)
         for run in _held(runs):

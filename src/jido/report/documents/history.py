@@ -94,7 +94,7 @@ def _answer(results: Sequence[Result], found: Sequence[Sequence[Departure]]) -> 
     whole, *others = found[-1]
     text = f"The newest run's speed is {_size(whole)}."
     if whole.verdict == "inconclusive":
-        text += " Chance could explain that, and could hide a small change."
+        text += " Chance could explain that, and could hide a small change. More runs will tell."
     elif whole.verdict != "same":
         text = units.words(text, _since(results, found, whole.verdict))
     notes = [

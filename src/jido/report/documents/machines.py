@@ -203,8 +203,9 @@ def _overview(
     key = (
         "The time is over that of the best, with each operation counting equally. The other "
         'figures count tasks. "Same" means shown to be close. An inconclusive gap is one that '
-        "noise, contention or the luck of one process could explain. A run counts with its fastest "
-        "native backend, and a qualification with its weakest device."
+        "noise, contention or the luck of one process could explain: to settle it, measure again "
+        "on quiet machines with a larger --budget. A run counts with its fastest native backend, "
+        "and a qualification with its weakest device."
     )
     if not any(place for _, place in places):
         key = "No task was timed natively and alike on two of them, so nothing is ranked."
@@ -262,7 +263,8 @@ def _heat_map(names: Sequence[str], tasks: Sequence[MachineTask]) -> list[Block]
     table = Table(["", *names], rows, "<" + ">" * len(names))
     key = units.words(
         "Time over that of each task's fastest. It and the rate beside it are geometric means over "
-        "the tasks that it finished. ? marks one that is inconclusive at some task.",
+        "the tasks that it finished. ? marks one that is inconclusive at some task. A run's times "
+        "by the host's clock are those of its least disturbed rounds.",
         any(each.row.case.emulated for task in tasks for each in task.values()) and parts.EMULATED,
     )
     return [table, Note(key, "dim")] if rows else []

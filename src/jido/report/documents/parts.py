@@ -24,6 +24,11 @@ TONES: dict[str | None, Tone] = {
 }
 EMULATED = "* is emulated: stored in that dtype and computed in another. It never ranks as native."
 
+UNSETTLED = (
+    "A gap is inconclusive where too few tasks show it beyond noise and luck. To settle one, run "
+    "those two alone with a larger --budget."
+)
+
 SLOW_EMULATION = "emulated, so run at the smallest shape only"
 
 JSON_HINT = "--json has them all."

@@ -182,6 +182,8 @@ def _fastest(result: Result, fastest: dict[Work, Overall]) -> list[Block]:
     key = []
     if any(set(found.verdicts.values()) - {"slower"} for found in fastest.values()):
         key.append('"Same" means shown to be close. An inconclusive gap may be small or large.')
+    if any(found.having("inconclusive") for found in fastest.values()):
+        key.append(parts.UNSETTLED)
     if any(found.own[0].case.emulated for found in fastest.values()):
         key.append(parts.EMULATED)
     ranked = (row.case for found in fastest.values() for row in found.rows)

@@ -84,6 +84,14 @@ def test_a_solution_may_decline_some_cases_but_not_all():
     assert why_disqualified(checked[1], live(*checked, solves="softmax", check_only=True))
 
 
+def test_a_new_version_may_not_decline_what_the_old_one_covered():
+    old = [case("old", shape=shape, mode="custom") for shape in ("8x8x8", "9x9x9")]
+    made = live(mine(), mine(shape="9x9x9", status="unsupported"), *old)
+    made.settings.kernel.append(made.settings.kernel[0].model_copy(update={"name": "old"}))
+    (fault,) = live_gate(made, {("cpu", "mine"): "old", ("cpu", "old"): "old"}, False).faults
+    assert fault.endswith("is unsupported, though old was timed")
+
+
 def test_an_upload_that_ranked_such_a_solution_still_matches():
     made = disqualified("unchecked", count=1)
     made.results[1].speedup = Speedup(ratio=10, ci95=(9, 11), verdict="faster", baseline="numpy")

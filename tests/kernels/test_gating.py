@@ -1,12 +1,17 @@
 """A live gate measures until it can tell, and no longer."""
 
+from dataclasses import replace
+
 import pytest
 
 import jido
+from jido.analysis.disqualification import why_disqualified
+from jido.harness.cases import Observed, build_case
 from jido.kernels.case_run import CaseRun
 from jido.kernels.gating import is_settled
+from jido.ops import OPERATIONS, Problem
 from jido.timing.blocks import Block
-from tests.support.made_up import CONTENDED, case, result, rounds, timing
+from tests.support.made_up import CEILINGS, CONTENDED, case, result, rounds, timing
 from tests.support.rigs import DATA
 
 
@@ -37,6 +42,18 @@ def test_it_goes_on_for_a_second_process_only_if_there_is_one():
         entry.dropped_reason = "steal_time"
     assert not settled(entries)
     assert settled(rounds(1e-3, processes=1, seed=1))
+
+
+@pytest.mark.parametrize(("time_s", "barred"), [(1e-3, False), (1e-5, True)])
+def test_a_module_may_save_flops_but_not_beat_the_memory(time_s, barred):
+    op = replace(OPERATIONS["matmul"], name="mine", module={"weights": 0})
+    problem = Problem(op, (1000, 1000, 1000), "fp32")
+    named = case("solution", op="mine", built_in=False, mode="custom", device="cpu")
+    machine = result().machine
+    machine.cpu.usable_cores = 256  # No ceiling of the CPU's model is in reach.
+    found = build_case(named, Observed(), machine, timing(rounds(time_s)), problem, CEILINGS)
+    assert "less_work" in [each.code for each in found.warnings]
+    assert bool(why_disqualified(found)) == barred
 
 
 def gated(monkeypatch, time_of):

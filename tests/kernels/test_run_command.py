@@ -185,7 +185,7 @@ def test_the_live_gate(cli):
     assert "thrice/custom/cpu is slower" in failed.stderr
     assert "faster" in cli("run", *paired, *kernels, "--baseline=thrice").stdout
     lost = [*kernels, f"--kernel={DATA}/kernels.py:declines", "--baseline=thrice"]
-    assert "is unsupported, though thrice was timed" in cli("run", *paired, *lost, code=3).stderr
+    assert "disqualified: it ran none of its cases" in cli("run", *paired, *lost, code=3).stderr
     wrong = cli("run", *paired, f"--kernel={DATA}/kernels.py:zeros", code=3)
     assert "zeros/custom/cpu is incorrect" in wrong.stderr
 

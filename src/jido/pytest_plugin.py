@@ -35,6 +35,7 @@ def _check_kernel(
 ) -> "Result":
     __tracebackhide__ = True
     import jido
+    from jido.analysis.disqualification import why_disqualified
     from jido.kernels.objects import on_pytorch
     from jido.ops import OPERATIONS
 
@@ -66,11 +67,10 @@ def _check_kernel(
     # What could not be checked must not pass for right.
     unproven = [
         f"{case.case_id} is {case.status}: {case.reason}"
-        if case.reason
-        else f"{case.case_id}: {notes[0]}"
+        if case.status != "ok"
+        else f"{case.case_id} is disqualified: {why}"
         for case in own
-        if (notes := [each.message for each in case.warnings if each.code == "unchecked"])
-        or case.status != "ok"
+        if (why := why_disqualified(case, result)) or case.status != "ok"
     ]
     if unproven or faults:
         pytest.fail("\n".join(unproven or faults))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from jido.analysis.scoring import ornn_reports
@@ -22,7 +23,7 @@ _MAX_NAMED = 20
 
 
 def open_result(path: str | os.PathLike[str], samples: bool = True) -> Result:
-    """Without `samples`, which are the bulk of a file, a timing's median is its only one."""
+    """Without `samples`, the bulk of a file, a round keeps its median and a benchmark its rate."""
     file = Path(path)
     return result_in(store.read_json(file), file, samples)
 
@@ -33,11 +34,15 @@ def result_in(document: Any, file: Path, samples: bool = True) -> Result:
         with store.naming_damage(file):
             return ornn_reports.to_result(ornn.OrnnReport.model_validate(document))
     if not samples:
-        with suppress(TypeError, KeyError, AttributeError):  # Validation names the damage.
+        with suppress(
+            TypeError, ValueError, KeyError, AttributeError
+        ):  # Validation names the damage.
             for case in document["results"]:
+                if "benchmark" in case["params"]:
+                    case["timing"] = None
                 for timing in filter(None, map(case.get, ("timing", "clock_timing"))):
-                    only = [timing["median_s"]]
-                    timing["rounds"] = [{"round": 0, "process": 0, "samples_s": only}]
+                    for each in timing["rounds"]:
+                        each["samples_s"] = [median(each["samples_s"])]
     return store.from_document(document, file)
 
 

@@ -124,7 +124,7 @@ def workers() -> Iterator[None]:
     """Keep workers warm for the calls of `jido.run` in this block, on this thread.
 
     Frameworks are imported once, and an unchanged problem keeps its operands and answers. Every
-    kernel still starts in a clean process, so an edited file is loaded afresh. Cases are timed
+    kernel still starts in a clean process, so an edited file is loaded afresh. Kernels are timed
     briefly, unless you give a `budget`.
     """
     with ExitStack() as stack:

@@ -17,6 +17,7 @@ _DEFAULT_CASES = 180
 _DEFAULT_PER_CASE_S = 0.2
 _LEAST_ALLOWANCE_S = 0.1
 _MODULE_CASE_S = 0.6
+_BRIEF_S = 0.3
 _DEVICE_PER_CASE_S = 0.5
 _LEAST_DEVICE_ALLOWANCE_S = 0.3
 _MOST_ALLOWANCE_S = 2.0
@@ -59,8 +60,13 @@ class Budget:
         clock: Callable[[], float] = perf_counter,
         accelerator: bool = False,
         powered: int = 0,
+        brief: bool = False,
     ) -> None:
-        """`powered` of the cases also run alone on an accelerator, for their power draw."""
+        """`powered` of the cases also run alone on an accelerator, for their power draw.
+
+        If `brief`, an answer is awaited, and a case gets little more than its verdict needs.
+        """
+        self._brief = brief and not settings.budget_s
         self._settings, self._clock = settings, clock
         self._started = clock()
         per_case_s = _DEVICE_PER_CASE_S if accelerator else _DEFAULT_PER_CASE_S
@@ -101,7 +107,7 @@ class Budget:
     def share_s(self) -> float:
         """What each remaining case may take, preparation included and its power draw not."""
         each_s = (self.total_s - self.elapsed_s) / max(self.time_left.unfinished, 1)
-        return max(each_s - self._mean_solo_s, 0)
+        return min(max(each_s - self._mean_solo_s, 0), _BRIEF_S if self._brief else math.inf)
 
     @property
     def patience_s(self) -> float:
@@ -115,7 +121,7 @@ class Budget:
     @property
     def module_case_s(self) -> float:
         """The least timing that a module gets: compiling it says nothing of the time it needs."""
-        return 0.0 if self._settings.budget_s else _MODULE_CASE_S
+        return 0.0 if self._settings.budget_s or self._brief else _MODULE_CASE_S
 
     def begin_work(self, cases: int) -> None:
         """Once the workers have started, and it is known which backends take part."""

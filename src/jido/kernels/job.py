@@ -111,7 +111,9 @@ class KernelJob:
                 len(plan.implementations_of(t)) for t in plan.tasks if plan.reads_power(t)
             )
             on_device = plan.placement.device is not None
-            return Budget(settings, cases, accelerator=on_device, powered=min(powered, cases))
+            brief = plan.is_brief and not self.gated
+            powered = min(powered, cases)
+            return Budget(settings, cases, accelerator=on_device, powered=powered, brief=brief)
 
         usual = [budget(plan, None) for plan in plans]
         if not (budget_s := self.plans[0].settings.budget_s):
@@ -126,7 +128,8 @@ class KernelJob:
         settings, device, cpu = plan.settings, plan.placement.device, self.result.machine.cpu
         where = f"{device.id} " if device else ""
         announce = partial(session.announce, left_s=lambda: budget.expected_s() + later_s)
-        budget.can_tell = LiveGate(plan, self.result, self.strict).can_tell if self.gated else None
+        if self.gated or plan.is_brief:
+            budget.can_tell = LiveGate(plan, self.result, self.strict).can_tell
         references = self.references
         references.tick, python = session.tick, references.for_modules.python
         site, kept = Site(python, plan.placement, True), warm.keeping(references)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from jido.config.problems import Task, kernel_operations, make_tasks
 from jido.errors import JidoError, UsageError
 from jido.hardware.resources import free_bytes
+from jido.harness import warm
 from jido.harness.implementation import Implementation, reaching
 from jido.harness.placement import Placement, choose_placements
 from jido.harness.process import Failure
@@ -40,6 +41,13 @@ class Plan:
     """The device holds one worker at a time."""
     refers_on_device: bool = False
     """PyTorch may compute the right answers there."""
+
+    @property
+    def is_brief(self) -> bool:
+        """Its author waits for it, or it has a folder of solutions to get through."""
+        awaited = bool(warm.current() and self.settings.own_names)
+        many = any(each.solutions for each in self.implementations)
+        return (awaited or many) and not self.settings.budget_s
 
     def implementations_of(self, task: Task) -> list[Implementation]:
         return [
@@ -207,7 +215,8 @@ def _size_pool(plan: Plan, free: int) -> None:
         max(len(plan.implementations), 1),
     )
     idle_bytes = _IDLE_DEVICE_WORKER_BYTES if device else _IDLE_WORKER_BYTES
-    wanted = min(4 if count <= 3 and not device else 2, free // 2 // (idle_bytes * count))
+    close = count <= 3 and not (device or plan.is_brief)
+    wanted = min(4 if close else 2, free // 2 // (idle_bytes * count))
     if memory := plan.placement.memory_bytes:
         contexts = memory // 2 // (CONTEXT_BYTES + plan.placement.flush_bytes)
         wanted, plan.solitary = min(wanted, contexts // count), contexts < count

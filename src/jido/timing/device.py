@@ -34,7 +34,7 @@ class Queue(Protocol):
         """A replay of `launch` as a graph, with its result; None where there are no graphs."""
 
 
-class Cache(Protocol):
+class DeviceCache(Protocol):
     """A device's cache, as it can be emptied for every framework."""
 
     state: str | None
@@ -51,7 +51,7 @@ class Cache(Protocol):
         """Wait for the device, and mark the end of the call."""
 
 
-class Recorder(Protocol):
+class ActivitySource(Protocol):
     def start(self) -> None: ...
 
     def stop(self) -> Records: ...
@@ -71,7 +71,7 @@ def rest(call_s: float) -> None:
 class RestedTimer(Timer):
     """Each call is made alone, between the cache's marks."""
 
-    cache: Cache | None = None
+    cache: DeviceCache | None = None
 
     def per_call_s(self, calls: int, inspect: Inspect | None = None) -> float:
         assert self.cache
@@ -97,11 +97,11 @@ class EventTimer:
         self,
         queue: Queue,
         launch: Launch,
-        emptied_by: Cache | Callable[[], object] | None,
+        emptied_by: DeviceCache | Callable[[], object] | None,
         graph: bool = False,
         calls: int = 1,
     ) -> None:
-        """With a `Cache`, the device rests after each sample. Else they run back to back."""
+        """With a `DeviceCache`, the device rests after each sample. Else they run back to back."""
 
         def several() -> Any:
             for _ in range(calls - 1):
@@ -188,7 +188,7 @@ def time_by_events(
 class Recording:
     """The records of the marked calls that are made until `finish`."""
 
-    def __init__(self, recorder: Recorder, cache: Cache) -> None:
+    def __init__(self, recorder: ActivitySource, cache: DeviceCache) -> None:
         self._recorder, self._cache, self._opened = recorder, cache, cache.opened
         self._fault: str | None = None
         try:

@@ -14,7 +14,7 @@ from jido.ops import Operand, Problem
 from jido.ops.gaps import same
 from jido.ops.programs import Layout, arranged, flattened, inverse, restored
 from jido.timing.blocks import Inspect, Timer, waited_s
-from jido.timing.device import Cache, EventTimer, RestedTimer, method_name
+from jido.timing.device import DeviceCache, EventTimer, RestedTimer, method_name
 from jido.worker.buffers import Shared
 
 
@@ -75,7 +75,7 @@ class LoadedCase:
         return named([*self._arrays.values(), *self._extras]) if callable(named) else named
 
     def arm(
-        self, cache: Cache | None, cold: bool, recorded: bool, graph: bool, calls: int
+        self, cache: DeviceCache | None, cold: bool, recorded: bool, graph: bool, calls: int
     ) -> dict[str, Any]:
         """Set up an accelerator's timers, and name their methods."""
         launch, accelerator = self.plain_timer.launch, self._adapter.accelerator

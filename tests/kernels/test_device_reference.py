@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 import jido
-from tests.support.rigs import ROOT
+from tests.support.rigs import DATA, ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +74,17 @@ def test_a_module_is_answered_on_the_device(run, passes):
     options = f"--op={problem}", f"--kernel={solution}:ModelNew", "--mode=eager", "--processes=1"
     cases, said = run(*options, "--backend=pytorch", *passes)
     assert [case.status for case in cases] == ["ok", "ok"]
+    assert "host" not in said
+
+
+def test_other_weights_inputs_and_sizes_are_answered_on_the_device(run):
+    folder = DATA / "wrong_modules"
+    options = f"--op={folder}", f"--kernel={folder}", "--backend=none", "--processes=1"
+    cases, said = run(*options, "--dtype=fp32", code=2)
+    found = {case.op: case for case in cases}
+    assert found["norm_with_wrong_weights"].reason.startswith("with perturbed weights")
+    assert found["never_negative"].reason.startswith("with signed, uneven inputs")
+    assert "wrong_at_other_size" in [each.code for each in found["tail_left_out"].warnings]
     assert "host" not in said
 
 

@@ -16,6 +16,7 @@ from jido.ops.check import depends_on_inputs, judge
 from jido.ops.draw import trial_of
 from jido.ops.lookup import module_operation
 from jido.worker import buffers, modules
+from jido.worker.module_facts import describe
 from jido.worker.torch_reference import DeviceOperation, TorchReference
 
 VARIANTS = [
@@ -90,7 +91,7 @@ def test_a_large_batch_is_answered_in_pieces_if_its_samples_are_independent(
     reference, tmp_path, monkeypatch, forward, rows, by_sample, most_answer_bytes
 ):
     (file := tmp_path / "problem.py").write_text(MODULE.format(forward, rows))
-    op = module_operation("problem", modules.describe(str(file), 1 << 20))
+    op = module_operation("problem", describe(str(file), 1 << 20))
     problem = Problem(op, (64, 16), "fp32")
     whole = modules.ModuleWorkload(reference, problem, 1 << 30).draw(None)
     monkeypatch.setattr(modules, "_HOST_PIECE", 64)

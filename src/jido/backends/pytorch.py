@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from jido.backends import torch_device, torch_modules
+from jido.backends import torch_device, torch_solutions
 from jido.backends.adapter import (
     Bind,
     Launch,
@@ -148,17 +148,18 @@ class Adapter:
 
     def wrap(self, function: Any, problem: Problem, compiled: bool) -> Program:
         """For a module, `function` is a solution, or None for the module itself."""
-        parameters, compute_dtype = list[Any](), None
+        parameters, compute_dtype, taken = list[Any](), None, None
         if facts := problem.op.module:
             if DTYPES[problem.dtype].exact_products:
                 raise Unsupported(f"a module cannot be converted to {problem.dtype}")
             compute_dtype = self.compute_dtype(problem.dtype) if function is None else None
-            function, parameters = torch_modules.runnable(
+            made = torch_solutions.runnable(
                 facts, self.types[problem.dtype], self.device, function, problem.backward
             )
+            function, parameters, taken = made.function, made.parameters, made.taken
         elif isinstance(function, type) and issubclass(function, torch.autograd.Function):
             return self.wrap(_applying(function, problem), problem, compiled)
-        program = Program(calling(function, **problem.keywords), compute_dtype)
+        program = Program(calling(function, **problem.keywords), compute_dtype, weights=taken)
         return self._finished(program, problem, compiled, False, parameters)
 
     def _finished(

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from jido.ops.programs import Unsupported, flattened
+from jido.ops.programs import flattened
 from jido.ops.user_code import load_module
 
 
@@ -51,7 +51,9 @@ def drawn_inputs(path: str, number: int) -> list[Any]:
     return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
 
 
-def built(path: str, kind: Any = None) -> Any:
+def built(
+    path: str, kind: Any = None, during: Callable[[], AbstractContextManager[Any]] = nullcontext
+) -> Any:
     """The file's `Model`, or another class with the same arguments, in evaluation mode."""
     file = problem_file(path)
     seed(0)
@@ -60,7 +62,8 @@ def built(path: str, kind: Any = None) -> Any:
         # Some files give positional arguments and then keywords.
         split = len(arguments) == 2 and list(map(type, arguments)) == [list, dict]
         positional, keywords = arguments if split else (arguments, {})
-        model = (kind or file.Model)(*positional, **keywords)
+        with during():
+            model = (kind or file.Model)(*positional, **keywords)
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"{type(model).__name__} is no torch.nn.Module")
     for part in model.modules():
@@ -70,27 +73,6 @@ def built(path: str, kind: Any = None) -> Any:
                 delattr(part, name)
                 part.register_buffer(name, value.detach(), persistent=False)
     return model.eval()
-
-
-def give_weights(solution: Any, model: Any) -> list[Any] | None:
-    """By name, or else in order. Returns the solution's parameters in the model's order.
-
-    Where they match neither way it returns None, and the solution keeps those that it drew from
-    the same seed.
-    """
-    matched = []
-    for kind in ("named_parameters", "named_buffers"):
-        own, right = (dict(getattr(each, kind)()) for each in (solution, model))
-        shapes = [each.shape for each in right.values()]
-        by_name = [own[name] for name in right if name in own]
-        orders = (
-            each for each in (by_name, list(own.values())) if [t.shape for t in each] == shapes
-        )
-        matched.append(order := next(orders, None))
-        named = ((own[n], t) for n, t in right.items() if n in own and own[n].shape == t.shape)
-        for target, source in named if order is None else zip(order, right.values(), strict=True):
-            target.detach().copy_(source)
-    return matched[0]
 
 
 @contextmanager
@@ -115,6 +97,11 @@ class OfTensors(torch.nn.Module):  # type: ignore[misc]
         paths = (name.rpartition(".") for name in state if name in buffers)
         self._state = [(model.get_submodule(owner), name) for owner, _, name in paths]
         self.eval()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the model can just as well be called itself."""
+        return not self._state and all(each is _Placeholder for each in self._arguments)
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         given = iter(tensors)
@@ -169,40 +156,3 @@ def argument_forms(facts: Mapping[str, Any]) -> list[Any]:
     if facts["only_tensors"]:
         return [_Placeholder] * len(facts["inputs"])
     return example_arguments(facts["path"])
-
-
-def runnable(
-    facts: Mapping[str, Any], dtype: Any, device: Any, solution: Any = None, backward: bool = False
-) -> tuple[Callable[..., Any], list[Any]]:
-    """The function to time, and the parameters that get a gradient.
-
-    `solution` is a class to build as `Model` is, or any other callable to use as it is.
-    """
-    path = facts["path"]
-    model = built(path)
-    parameters: list[Any] | None = list(model.parameters())
-    trainable = [each.requires_grad for each in model.parameters()]
-    if isinstance(solution, type) and issubclass(solution, torch.autograd.Function):
-        solution = solution.apply  # type: ignore[attr-defined]
-    if solution is not None:
-        own = built(path, solution) if isinstance(solution, type) else solution
-        parameters = None if parameters else []
-        if isinstance(own, torch.nn.Module):
-            parameters = give_weights(own, model)
-        model = own
-    if backward and parameters is None:
-        raise Unsupported("its parameters match Model's neither by name nor in order")
-    state = facts["state"] if isinstance(model, torch.nn.Module) else ()
-    module = OfTensors(model, argument_forms(facts), state).to(device, dtype)
-    pairs = zip(parameters or (), trainable, strict=False)
-    wanted = [each.requires_grad_() for each, has in pairs if has and backward]
-    plain = not state and all(each is _Placeholder for each in module._arguments)
-    function = model if plain else module.forward
-    if dtype == torch.float32:
-        return function, wanted
-
-    def in_its_dtype(*tensors: Any) -> Any:
-        with default_dtype(dtype):
-            return function(*tensors)
-
-    return in_its_dtype, wanted

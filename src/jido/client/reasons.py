@@ -49,7 +49,8 @@ _KNOWN = {
     "skips_work": f"{_NUMBER} (?:TFLOPS|GB/s) is beyond this (?:CPU|device) "
     rf"\(at most {_NUMBER}\)|it reuses earlier work|it overwrote its operand"
     f"|it launched nothing on the GPU in {_NUMBER} of {_NUMBER} calls"
-    f"|its worker's clock shows only {_NUMBER}% of the time",
+    f"|its worker's clock shows only {_NUMBER}% of the time"
+    "|its worker held back an output",
     "timeout": f"no answer within {_NUMBER} s|not tried, since it hung|not tried after two hangs",
     "out_of_memory": f"stopped at {_NUMBER} GiB, to keep the machine alive|out of memory"
     "|killed by the system for lack of memory|no shape fits in the device's free memory",

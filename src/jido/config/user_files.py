@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
 from hashlib import sha256
@@ -53,9 +54,12 @@ def python_files(folder: Path) -> list[Path]:
 
     def within(parent: Path) -> Iterator[Path]:
         for entry in (each for each in parent.iterdir() if not each.name.startswith(".")):
-            if entry.suffix.lower() == ".py" and entry.is_file():
+            dangling = not os.path.exists(entry)
+            if entry.suffix.lower() == ".py" and (dangling or entry.is_file()):
                 yield entry
-            elif entry.is_dir() and not (entry.is_symlink() or (entry / "pyvenv.cfg").exists()):
+            elif os.path.isdir(entry) and not (
+                entry.is_symlink() or (entry / "pyvenv.cfg").exists()
+            ):
                 yield from within(entry)
 
     found = []
@@ -102,7 +106,17 @@ def _solves(solution: Path, problem: Path) -> bool:
 
 
 def digest(path: str, kind: str) -> str:
-    return sha256(read_file(Path(path), kind)).hexdigest()
+    """A file that is there and cannot be read counts as empty, as it did when it got its row."""
+    read = _source_in_folder if os.path.lexists(path) else read_file
+    return sha256(read(Path(path), kind) or b"").hexdigest()
+
+
+def _source_in_folder(file: Path, kind: str) -> bytes | None:
+    """None if it cannot be read. Its worker will meet the same fault, and its rows will name it."""
+    try:
+        return read_file(file, kind)
+    except UsageError:
+        return None
 
 
 def _check_name(name: str, taken: Sequence[str], kind: str, form: str) -> None:
@@ -129,9 +143,10 @@ def parse_kernels(specs: Any, ops: Sequence[OpFile], usual_backend: str | None) 
         path = Path(os.path.abspath(os.path.expanduser(match["path"])))
         backend = match["backend"] or usual_backend
         for op, file in _solutions(path, function, problems) if path.is_dir() else [(None, path)]:
-            source = read_file(file, "kernel file")
-            if op is None:  # One of a folder costs only its own row.
-                _check_syntax(source, file, match["path"])
+            source = (_source_in_folder if op else read_file)(file, "kernel file") or b""
+            # One of a folder costs only its own row.
+            if op is None and (error := _syntax_error(source, file)):
+                raise UsageError(f"{match['path']} is not valid Python: {error}.")
             kernel = UserKernel(
                 name=name,
                 path=str(file),
@@ -145,11 +160,14 @@ def parse_kernels(specs: Any, ops: Sequence[OpFile], usual_backend: str | None) 
     return kernels
 
 
-def _check_syntax(source: bytes, file: Path, typed: str) -> None:
+def _syntax_error(source: bytes, file: Path) -> Exception | None:
     try:
-        compile(source, file, "exec", dont_inherit=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            compile(source, file, "exec", dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise UsageError(f"{typed} is not valid Python: {error}.") from error
+        return error
+    return None
 
 
 def _solutions(
@@ -160,7 +178,11 @@ def _solutions(
     own = {Path(each.path) for each in problems}
     with failing_to(f"read {folder}", UsageError):
         files = python_files(folder)
-    files = [x for x in files if x not in own or function.encode() in read_file(x, "kernel file")]
+    files = [
+        x
+        for x in files
+        if x not in own or function.encode() in (_source_in_folder(x, "kernel file") or b"")
+    ]
     if not (found := list(paired(problems, files))):
         raise UsageError(f"no file in {folder} is named like one of the problems.")
     return [*found]
@@ -208,20 +230,29 @@ def parse_envs(specs: Any, taken: Sequence[str]) -> dict[str, str]:
 def parse_op_files(paths: Any) -> list[OpFile]:
     """A folder stands for all the problems in KernelBench's form that it holds."""
     found: dict[Path, OpFile] = {}
+    unreadable: list[Path] = []
     for path in (Path(os.path.abspath(os.path.expanduser(each))) for each in as_list(paths)):
         with failing_to(f"read {path}", UsageError):
             in_folder = path.is_dir()
             files = python_files(path) if in_folder else [path]
         known = len(found)
         for file in files:
-            source = read_file(file, "operation file")
+            read = (_source_in_folder if in_folder else read_file)(file, "operation file")
+            source = read or b""
             module = defines_module(source) and (b"get_inputs" in source or not in_folder)
+            # Nothing shows whether such a file is a problem, so it is taken for one.
+            if in_folder and not module and (read is None or _syntax_error(source, file)):
+                module = True
+                unreadable.append(file)
             if module or not in_folder:
                 name = problem_name(file) if module else None
                 own = {"path": str(file), "sha256": sha256(source).hexdigest()}
                 found.setdefault(file, OpFile(**own, name=name, in_folder=in_folder))
         if in_folder and len(found) == known:
             raise UsageError(f"no file in {path} has a class Model and a function get_inputs.")
+    for number, file in enumerate(unreadable, 1):  # It must not cost another file its run.
+        if sum(str(x.name).lower() == problem_name(file).lower() for x in found.values()) > 1:
+            found[file].name = f"{problem_name(file)}.unreadable{number}"
     seen: dict[str, str] = {}
     for each in (file for file in found.values() if file.name):
         if (other := seen.setdefault(str(each.name).lower(), each.path)) != each.path:

@@ -3,8 +3,8 @@
 import logging
 import sys
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -32,12 +32,14 @@ LIMIT_S = 1800.0
 _DEVICE_ANSWER_SHARE, _HOST_ANSWER_SHARE = 0.05, 0.125
 _VARIABLES = {"THP_MEM_ALLOC_ENABLE": "1"}  # PyTorch's large arrays then cost few page faults.
 _SLOTS = count(1)
+_MOST_KEPT_ELEMENTS = 1 << 22
+_MOST_KEPT_VARIANTS = 4
 
 _UNCHECKED = Notice(
     code="unchecked",
     message="Its output is random, or mostly NaN or infinite, so no answer could be checked.",
 )
-_WEAK_CHECK = Notice(
+WEAK_CHECK = Notice(
     code="weak_check",
     message="The right output hardly depends on the inputs, so a kernel that skipped the work "
     "could pass. Give the problem inputs or weights that matter.",
@@ -52,6 +54,17 @@ class Site:
     placement: Placement = CPU
     on_pytorch: bool = False
     variables: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class FurtherTrial:
+    """A trial beyond a workload's usual two."""
+
+    number: int
+    name: str
+    """Of the operand that sets it apart."""
+    is_telling: bool
+    """Its answer is so far from the first trial's that no kernel could pass both by luck."""
 
 
 class ReferenceWorkers(WorkerGroup[Site]):
@@ -116,24 +129,47 @@ class Workload:
         op_file: str | None = None,
         users_code: bool = False,
         is_users: bool = False,
+        called_once: bool = False,
     ) -> None:
-        """`users_code`: every output is checked whole. `is_users`: the user chose its inputs."""
+        """`users_code`: every output is checked whole. `is_users`: the user chose its inputs.
+
+        If it is `called_once`, it has no trial 1.
+        """
         self.problem, self.op_file = problem, op_file
         self.notices: list[Notice] = []
         """What limits the worth of its answers."""
         self.call_s = 0.0
         """How long a call is known to take."""
         self._references, self._sites = references, references.sites(problem, op_file)
-        self._wishes = {"users_code": users_code, "is_users": is_users}
+        self._wishes = {"users_code": users_code, "is_users": is_users, "called_once": called_once}
         self._slot = next(_SLOTS)
         self._worker: Worker | None = None
         self._failure: Failure | None = None
         self._handles: dict[tuple[int, str], dict[str, Any]] = {}
         self._export: str | Failure | None = None
-        self._refuses_hard = False
+        self._further: dict[str, Any] = {}
+        self._variants: dict[str, Workload] = {}
 
-    def resized(self, problem: Problem) -> "Workload":
-        return Workload(self._references, problem, self.op_file, users_code=True)
+    @contextmanager
+    def variant(self, problem: Problem) -> Iterator["Workload"]:
+        """The problem at another size or with other weights. `release` ends a small one."""
+        key = repr(fields_of(problem))
+        other = self._variants.pop(key, None) or Workload(
+            self._references, problem, self.op_file, users_code=True, called_once=True
+        )
+        try:
+            yield other
+        finally:
+            # A module's variant is drawn at the full size, and may be a view of that.
+            small = max(problem.elements, self.problem.elements) <= _MOST_KEPT_ELEMENTS
+            if small and len(self._variants) < _MOST_KEPT_VARIANTS:
+                self._variants[key] = other
+            else:
+                other.release()
+
+    @property
+    def is_checkable(self) -> bool:
+        return _UNCHECKED not in self.notices
 
     def leave_device(self) -> None:
         self.release()
@@ -165,9 +201,7 @@ class Workload:
         facts = self._references.ask(site, "load", **problem, **order, **self._wishes)
         self._worker, self.call_s = self._references.worker(site), facts["call_s"]
         self.problem = replace(self.problem, upstream_shapes=facts["upstream_shapes"])
-        self.notices = (
-            [_WEAK_CHECK] if facts["weak"] else [] if facts["checkable"] else [_UNCHECKED]
-        )
+        self.notices = [WEAK_CHECK] if facts["weak"] else [] if facts["checkable"] else [_UNCHECKED]
 
     def memory_for(self, shares_cuda: bool) -> str:
         """The kind of buffer that serves a worker."""
@@ -188,17 +222,29 @@ class Workload:
         order = {"trial": trial, "memory": memory, "places": places, "fp16_sums": fp16_sums}
         return Judgement(**self._ask("judge", **order))
 
-    def hard(self) -> list[str]:
-        """The operand that is large in each further trial. They are numbered from 2."""
+    def hard(self) -> list[FurtherTrial]:
+        """Those in which one operand is large."""
+        return [FurtherTrial(*each) for each in self._tried("further", kind="hard") or ()]
+
+    def uneven(self) -> list[FurtherTrial]:
+        """Those with signed, uneven values in place of the user's examples."""
+        return [FurtherTrial(*each) for each in self._tried("further", kind="uneven") or ()]
+
+    def other_size(self) -> dict[str, Any] | None:
+        """The shapes of a module's inputs and outputs at another size that it takes."""
+        return self._tried("other_size")  # type: ignore[no-any-return]
+
+    def _tried(self, request: str, **fields: Any) -> Any:
+        """A module may refuse other inputs, as a probability would. On CUDA that ends a worker."""
         self.load()
-        try:
-            return [] if self._refuses_hard else list(self._ask("hard")["names"])
-        except Failure as failure:
-            if not self.problem.op.module or failure.status == "out_of_memory":
-                raise
-            # A module may refuse large inputs, as a probability would. On CUDA that ends a worker.
-            self._refuses_hard = True
-            return []
+        if (key := repr((request, fields))) not in self._further:
+            try:
+                self._further[key] = self._ask(request, **fields)["found"]
+            except Failure as failure:
+                if not self.problem.op.module or failure.status == "out_of_memory":
+                    raise
+                self._further[key] = None
+        return self._further[key]
 
     def onnx_file(self) -> str:
         if self._export is None:
@@ -223,12 +269,14 @@ class Workload:
 
     def release(self) -> None:
         """After the workers have released their cases of it."""
+        while self._variants:
+            self._variants.popitem()[1].release()
         if self._worker and self._worker.alive:
             with suppress(Failure):
                 self._ask("release")
         self._worker = None
 
-    def _ask(self, kind: str, **fields: Any) -> dict[str, Any]:
+    def _ask(self, kind: str, /, **fields: Any) -> dict[str, Any]:
         try:
             if not (self._worker and self._worker.alive):
                 raise Failure("crashed", "its worker has ended")

@@ -13,7 +13,7 @@ from jido.harness.cases import Observed, ask_within_timeout
 from jido.harness.implementation import Implementation
 from jido.harness.pool import Pool
 from jido.harness.process import Failure, Worker
-from jido.harness.reference import Workload
+from jido.harness.reference import WEAK_CHECK, Workload
 from jido.kernels.budget import too_many_calls
 from jido.kernels.device_clock import DeviceClock
 from jido.ops import Problem, is_built_in
@@ -78,6 +78,8 @@ class CaseRun:
         self.warmup_calls = 0
         self.printed = False
         self.interleaved = True
+        self.met_telling_inputs = False
+        """It was right on inputs that change the answer, even if the problem's own hardly do."""
         self.clock = DeviceClock()
         self._slot, self._trial = next(_SLOTS), 0
         self._checking_credit_s = 0.0
@@ -109,6 +111,10 @@ class CaseRun:
         """By name or by count, and not only as a part of the standard set."""
         named = self.task.dtype_is_named or self.task.shape_is_named
         return bool(named or self.settings.iterations or self.users_code or self.task.is_users)
+
+    @property
+    def is_weakly_checked(self) -> bool:
+        return WEAK_CHECK in self.workload.notices and not self.met_telling_inputs
 
     @property
     def emulated(self) -> bool:
@@ -217,27 +223,25 @@ class CaseRun:
         return int(reply.fields["calls"])
 
     def call_on(self, trial: int) -> None:
-        """On a hard trial. The usual activations are then put back."""
+        """On a further trial. The usual activations are then put back."""
         usual = self._trial
         self._judge_call(self.ask(self._with_activations(trial, "call", metered=False)))
         self._judge_call(self.ask(self._with_activations(usual, "call", metered=False)))
 
     @contextmanager
     def beside(self, problem: Problem) -> Iterator["CaseRun"]:
-        """Another size of this case, prepared for the block."""
-        other = CaseRun(
-            self.task, self.who, self.workload.resized(problem), self.settings, self._pool
-        )
-        try:
-            other.move_to(self.process)
-            other._send(other._preparing, COMPILE_LIMIT_S)
-            yield other
-        finally:
-            other.release()
-            other.workload.release()
+        """This case at another size or with other weights, prepared for the block."""
+        with self.workload.variant(problem) as workload:
+            other = CaseRun(self.task, self.who, workload, self.settings, self._pool)
+            try:
+                other.move_to(self.process)
+                other.built = other._send(other._preparing, self._compiling_limit_s).fields
+                yield other
+            finally:
+                other.release()
 
     def check_call(self) -> float:
-        """The time of one call at the size that `beside` prepared."""
+        """The time of one call of what `beside` prepared."""
         reply = self._send(Message("call", {"metered": False}), self._compiling_limit_s)
         self._judge_call(reply)
         return float(reply.fields["call_s"])
@@ -274,7 +278,8 @@ class CaseRun:
             printed_bytes, began_s = self.worker.printed_bytes, perf_counter()
             reply = self.ask(request)
             with self._blaming("in a timed call on new operands"):
-                self._judge_outputs(reply)
+                if checked:
+                    self._judge_outputs(reply)
             self.printed |= self.worker.printed_bytes > printed_bytes
             block = self.clock.read(reply.fields)
             timed_s = sum(block.clock_samples_s or block.samples_s) * calls
@@ -376,7 +381,7 @@ class CaseRun:
 
     def _judge_outputs(self, reply: Message) -> None:
         if (places := reply.fields.pop("outputs")) is None:
-            return
+            raise Failure("incorrect", "its worker held back an output that was to be checked")
         judgement = self.workload.judge(self._trial, self._memory, places, self._may_sum_in_fp16)
         if judgement.fault or judgement.fp16_terms or self.found.judgement is None:
             self.found.judgement = judgement

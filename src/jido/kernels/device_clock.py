@@ -39,6 +39,11 @@ def no_cupti(reason: str) -> Notice:
     return Notice(code="no_cupti", message=f"Its kernels could not be timed by CUPTI: {reason}")
 
 
+def false_clock(share: float) -> Failure:
+    reason = f"its worker's clock shows only {share:.0%} of the time that its calls take"
+    return Failure("incorrect", reason)
+
+
 @dataclass(frozen=True)
 class Audit:
     """A burst, with what the parent's clock and the device's say of it."""
@@ -108,6 +113,7 @@ class DeviceClock:
     def read(self, fields: dict[str, Any]) -> Block:
         """A worker's reply as a block: the device's times with the call times beside them."""
         recorded = fields.pop("recorded", None)
+        fields.pop("outputs", None)
         block = Block(**fields)
         call_s = block.clock_samples_s or block.samples_s
         if not self.method:
@@ -123,9 +129,7 @@ class DeviceClock:
 
     def conclude(self, audit: Audit, slowdown: float) -> None:
         if not audit.clock_is_true:
-            share = audit.burst.seconds / audit.parent_s
-            reason = f"its worker's clock shows only {share:.0%} of the time that its calls take"
-            raise Failure("incorrect", reason)
+            raise false_clock(audit.burst.seconds / audit.parent_s)
         if not audit.records_are_true:
             self.distrust(no_cupti("CUPTI's clock disagrees with the host's"))
         elif not audit.is_explained(slowdown):

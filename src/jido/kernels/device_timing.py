@@ -16,6 +16,7 @@ from jido.harness.scheduler import Scheduler
 from jido.kernels import bursts
 from jido.kernels.budget import Budget
 from jido.kernels.case_run import CaseRun, StartOver
+from jido.kernels.cpu_clock import audit_clock
 from jido.kernels.device_clock import no_cupti
 from jido.kernels.plan import Plan
 from jido.schema.record import Notice
@@ -135,7 +136,8 @@ class CpuTiming:
             run.note_peak(run.ask(Message("peak")).fields["peak_bytes"])
 
     def after_timing(self, run: CaseRun) -> None:
-        """A CPU's power is not read."""
+        if run.users_code and not run.who.command and run.found.sampler:
+            audit_clock(run)
 
     def after_round(self) -> None:
         if self._times_s and perf_counter() - self._last_s < _EVERY_S:

@@ -14,7 +14,7 @@ from jido.harness.process import Failure, Worker
 from jido.harness.reference import Workload
 from jido.harness.scheduler import Scheduler
 from jido.harness.session import Session
-from jido.kernels import user_checks
+from jido.kernels import module_checks, user_checks
 from jido.kernels.admission import Admission
 from jido.kernels.budget import Budget
 from jido.kernels.case_run import CaseRun
@@ -251,16 +251,18 @@ class Measurer:
 
     def _check_edges(self, run: CaseRun) -> None:
         """Once for each kind of case, unless it fails: then every such case says so."""
-        thorough = run.settings.check_only and not run.task.problem.op.module
-        if run.found.failure or not (run.users_code or (thorough and run.worker)):
+        if run.found.failure or not run.worker:
             return
         with run.found.failing_alone():
-            if run.kind not in self._edges_checked:
-                if run.worker and run.worker.alive:
+            if run.task.problem.op.module:
+                module_checks.check_module(run)
+            elif run.users_code or run.settings.check_only:
+                user_checks.check_uneven_inputs(run)
+                if run.kind not in self._edges_checked:
                     user_checks.check_hard_inputs(run)
-                odd = user_checks.check_odd_shapes(run) if run.users_code else []
-                self._edges_checked[run.kind] = odd
-            run.found.notices += self._edges_checked[run.kind]
+                    odd = user_checks.check_odd_shapes(run) if run.users_code else []
+                    self._edges_checked[run.kind] = odd
+                run.found.notices += self._edges_checked[run.kind]
 
     def _cases(self, runs: Sequence[CaseRun], gflops: float | None, final: bool) -> list[Case]:
         cases = [kernel_case(run, self._session.result, gflops) for run in runs]

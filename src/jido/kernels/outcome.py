@@ -7,6 +7,7 @@ from typing import Any
 from jido.analysis.stats import near_empty_call
 from jido.dtypes import DTYPES
 from jido.harness.cases import Observed, build_case
+from jido.harness.reference import WEAK_CHECK
 from jido.kernels.case_run import CaseRun
 from jido.kernels.user_checks import ReusedWork
 from jido.schema.record import Notice
@@ -35,9 +36,10 @@ _DRAW = (
 def kernel_case(run: CaseRun, result: Result, calibration_gflops: float | None) -> Case:
     """As it stands. The run may go on."""
     problem, machine, sampler = run.task.problem, result.machine, run.found.sampler
+    doubts = [x for x in run.workload.notices if x != WEAK_CHECK or run.is_weakly_checked]
     found = replace(
         run.found,
-        notices=[*run.workload.notices, *run.found.notices],
+        notices=[*doubts, *run.found.notices],
         sampler=sampler.snapshot() if sampler else None,
     )
     # What no hardware could do is named as such.

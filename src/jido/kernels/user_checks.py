@@ -1,4 +1,4 @@
-"""What users' code is checked for beyond a backend: rare faults, reuse, hard inputs, odd shapes."""
+"""What users' code is checked for beyond a backend: rare faults, reuse, other inputs and shapes."""
 
 from time import perf_counter
 
@@ -41,14 +41,26 @@ def check_for_reuse(run: CaseRun) -> None:
 
 
 def check_hard_inputs(run: CaseRun) -> None:
-    for number, name in enumerate(run.workload.hard(), 2):
+    for trial in run.workload.hard():
         try:
-            run.call_on(number)
+            run.call_on(trial.number)
         except Failure as failure:
-            reason = f"with {name} as large as {HARD_PEAK:.0f}: {failure.reason}"
+            reason = f"with {trial.name} as large as {HARD_PEAK:.0f}: {failure.reason}"
             if "NaN or infinite" in reason:
                 reason += "; subtract the maximum before an exponential"
             raise Failure(failure.status, reason) from failure
+
+
+def check_uneven_inputs(run: CaseRun) -> None:
+    for trial in run.workload.uneven():
+        try:
+            run.call_on(trial.number)
+        except Failure as failure:
+            reason = f"with signed, uneven inputs: {failure.reason}"
+            if run.task.problem.op.module and not failure.reason.startswith(REFERENCE_FAILED):
+                reason += "; if the problem has no such inputs, set INPUT_DOMAIN in its file"
+            raise Failure(failure.status, reason) from failure
+        run.met_telling_inputs |= trial.is_telling
 
 
 def check_odd_shapes(run: CaseRun) -> list[Notice]:

@@ -14,6 +14,7 @@ from jido.ops.check import Answer, Trial, distance
 from jido.ops.gaps import is_float, namespace, norm
 from jido.ops.operation import Operand, Problem
 from jido.ops.reference import BadReference, gradient_answers, outputs_of, widened
+from jido.ops.uneven import ANY, uneven_trial
 
 HARD_PEAK = 200.0
 """Its exponential overflows fp32, and its square still fits in fp16."""
@@ -156,6 +157,22 @@ def hard_trials(trial: Trial, solve: Solve = _SAMPLED) -> Iterator[tuple[str, Tr
             yield operand.name, hard
 
 
+def uneven_trials(trial: Trial) -> Iterator[tuple[str, Trial]]:
+    """With signed, uneven values for examples. Operands that jido draws have them already."""
+    problem = trial.problem
+    inputs = enumerate(problem.inputs)
+    free = [at for at, x in inputs if x.example and not (x.constant or x.dtype in WHOLE_TYPES)]
+
+    def attempt(operands: list[Any]) -> Trial | None:
+        for at in free:
+            dtype = problem.dtype_of(problem.inputs[at])
+            operands[at] = _rounded(operands[at], DTYPES[dtype].stored_as)
+        return _hard_trial(problem, operands, trial_of, slack=1)
+
+    if uneven := uneven_trial(trial.operands, dict.fromkeys(free, ANY), attempt):
+        yield "inputs", uneven
+
+
 def _rounded(values: Any, dtype: str) -> Any:
     if (xp := namespace(values)) is np:
         return np.asarray(round_to(values, dtype))
@@ -168,7 +185,9 @@ def _nudged(values: Any, step: float, chance: np.random.Generator) -> Any:
     return values * xp.empty_like(values, dtype=xp.float64).uniform_(1 - step, 1 + step)
 
 
-def _hard_trial(problem: Problem, operands: list[Any], solve: Solve) -> Trial | None:
+def _hard_trial(
+    problem: Problem, operands: list[Any], solve: Solve, slack: float = ERROR_MULTIPLE
+) -> Trial | None:
     """Large inputs magnify rounding, and the tolerance grows by as much.
 
     None where the operation has no answer for them that fits the dtype.
@@ -187,15 +206,17 @@ def _hard_trial(problem: Problem, operands: list[Any], solve: Solve) -> Trial | 
         peak = float(abs(answer.values).max()) if math.prod(answer.values.shape) else 0.0
         if not peak < largest(problem.dtype) / ERROR_MULTIPLE:
             return None
-        answers.append(loosened(answer, problem.dtype, distance(answer, other)))
+        answers.append(loosened(answer, problem.dtype, distance(answer, other), slack))
     return replace(hard, answers=answers)
 
 
-def loosened(answer: Answer, dtype: str, unavoidable: float = 0.0) -> Answer:
+def loosened(
+    answer: Answer, dtype: str, unavoidable: float = 0.0, slack: float = ERROR_MULTIPLE
+) -> Answer:
     """For hard inputs. A saturated output, such as a sigmoid's gradient, may be next to nothing."""
     if answer.tolerance is None:
         return answer
-    tolerance = ERROR_MULTIPLE * max(answer.tolerance, unavoidable)
+    tolerance = max(slack * answer.tolerance, ERROR_MULTIPLE * unavoidable)
     floor = max(answer.floor, 2.0 ** -DTYPES[dtype].mantissa_bits)
     return replace(answer, tolerance=tolerance, max_abs=np.inf, floor=floor)
 

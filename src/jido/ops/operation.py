@@ -34,6 +34,8 @@ class Operand:
     """Whether kernels are also checked with it scaled up to 200. By default, unless generated."""
     differentiable: bool = True
     """Whether a backward pass gives its gradient. Integers never have one."""
+    example: bool = False
+    """Its generated values are only examples, so kernels also get signed, uneven ones."""
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,18 @@ class Target:
 
 
 @dataclass(frozen=True)
+class WeightsTaken:
+    """How a module's solution took the perturbed weights, by their names in the module."""
+
+    own_form: Sequence[str] = ()
+    """Those that it has no place for, and that need no change to show a fault."""
+    hiding: Sequence[str] = ()
+    """Those that start as one value throughout, which hides faults."""
+    doubtful: bool = False
+    """It may compute with copies that could not be replaced."""
+
+
+@dataclass(frozen=True)
 class Program:
     """A problem made ready to run."""
 
@@ -85,6 +97,7 @@ class Program:
     """The output cannot be left on the device, so fetching it is part of each call."""
     extras: Sequence[tuple[Array, str]] = ()
     """Further arrays with their dtypes, such as a mask. `bind` gets them after the operands."""
+    weights: WeightsTaken | None = None
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,27 @@
 
 import gc
 import platform
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from importlib import import_module
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from jido.backends import plugins
-from jido.backends.adapter import Adapter, Declined, NoDevice, Program, Target, Tracing, calling
+from jido.backends.adapter import (
+    Adapter,
+    Declined,
+    NoDevice,
+    Program,
+    Target,
+    Tracing,
+    Unsupported,
+    calling,
+)
 from jido.backends.cuda_cache import CudaCache
 from jido.backends.cuda_driver import DeviceArray, synchronize
 from jido.backends.cupti import Cupti, NoCupti, working_cupti
@@ -70,6 +82,12 @@ def _roller(values: buffers.Shared) -> Callable[[int], buffers.Shared]:
     return roll
 
 
+def _copy_of(solution: Any) -> Any:
+    if "torch" not in sys.modules:
+        return solution
+    return import_module("jido.backends.torch_solutions").copy_of(solution)
+
+
 class KernelServer:
     adapter: Adapter
     backend: str
@@ -77,6 +95,8 @@ class KernelServer:
 
     def __init__(self) -> None:
         self.kernel: Callable[..., Any] | None = None
+        self._unused: Any = None
+        """A copy of a solution that came ready built, from before its first call."""
         self.kernel_file: str | None = None
         self.user_file: str | None = None
         self.program: ExternalProgram | None = None
@@ -121,7 +141,10 @@ class KernelServer:
     def _load_kernel(self, path: str, function: str) -> dict[str, Any]:
         self.kernel_file = self.user_file = path
         names = vars(load_module(path))
-        self.kernel = names.get(function)
+        if self.kernel is not names.get(function):
+            self.kernel, self._unused = names.get(function), None
+            with suppress(Exception):  # An object's own __deepcopy__ may raise anything.
+                self._unused = _copy_of(self.kernel)
         return names
 
     def start_program(self, request: Message) -> Message:
@@ -172,6 +195,7 @@ class KernelServer:
             "compute_dtype": program.compute_dtype,
             "implementation": case.implementation,
             "copies_to_host": program.copies_to_host,
+            "weights": program.weights and asdict(program.weights),
         }
         self.adapter.wait(None)
         if slot.meter:
@@ -190,6 +214,10 @@ class KernelServer:
         function = self.kernel or problem.op.implementations.get(self.backend)
         if function is None:
             return self.adapter.build(problem, operands)
+        if problem.op.module and problem.op.module.get("perturbed"):
+            if self._unused is None:
+                raise Unsupported("it cannot be copied")
+            function = _copy_of(self._unused)
         if isinstance(self.adapter, Tracing):
             return self.adapter.wrap(function, problem, compiled)
         return Program(calling(function, **problem.keywords))
@@ -278,13 +306,22 @@ class KernelServer:
         free = [x.dtype not in WHOLE_TYPES and not x.generate for x in operands]
         parts = list(zip(activations, map(_roller, activations), free, strict=True))
 
+        start = blocks.CHANCE.randrange(1 << 30)  # An earlier run may have left answers in a file.
+
         def call_s(shift: int) -> float:
-            case.feed([rolled(shift) if rolls else values for values, rolled, rolls in parts])
+            case.feed([rolled(start + shift) if rolls else x for x, rolled, rolls in parts])
             return float(case.timer.per_call_s(1))
 
         share = repeat_share(call_s, request.fields["limit_s"])
         case.feed(activations)
         return Message("ok", {"share": share})
+
+    def restore(self, request: Message) -> Message:
+        """Only what is done between timed calls, for the parent's clock to see."""
+        case = self._slot(request).case
+        for _ in range(request.fields["times"]):
+            case.restored_timer()
+        return Message("ok")
 
     def peak(self, request: Message) -> Message:
         slot = self._slot(request)

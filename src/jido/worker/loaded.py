@@ -35,6 +35,11 @@ class _Restoring:
         return sum(times_s) / calls
 
 
+def _replaced_method(output: Any) -> str | None:
+    own = getattr(output, "__dict__", {})
+    return next((name for name in own if callable(getattr(type(output), name, None))), None)
+
+
 class LoadedCase:
     def __init__(
         self,
@@ -67,7 +72,7 @@ class LoadedCase:
 
     @property
     def timer(self) -> Timer | _Restoring:
-        return _Restoring(self._restored_timer) if self._in_place else self.plain_timer
+        return _Restoring(self.restored_timer) if self._in_place else self.plain_timer
 
     @property
     def implementation(self) -> str | None:
@@ -99,7 +104,7 @@ class LoadedCase:
 
     def call(self) -> Any:
         """Through the graph if that is what was timed, since it may have missed some work."""
-        timer = self._restored_timer() if self._in_place else self.plain_timer
+        timer = self.restored_timer() if self._in_place else self.plain_timer
         result = ((self.events and self.events.replay) or timer.launch)()
         self._adapter.wait(result)
         return result
@@ -108,6 +113,8 @@ class LoadedCase:
         """In the operation's own layout, as `judge` takes them. The next call may change them."""
         problem, program = self.problem, self._program
         outputs = flattened(result)
+        if self.user_file and (name := next(filter(None, map(_replaced_method, outputs)), None)):
+            raise BadOutput(f"its output has a {name}() of its own, which could work off the clock")
         layouts = [program.output_layout] * len(outputs)
         if problem.backward:
             own = [program.layouts.get(problem.inputs[at].name) for at in problem.differentiable]
@@ -168,7 +175,7 @@ class LoadedCase:
         self.plain_timer = replace(self.plain_timer, launch=self._bound())
         self._adapter.wait(None)
 
-    def _restored_timer(self) -> Timer:
+    def restored_timer(self) -> Timer:
         self._write(self._in_place)
         return self.plain_timer
 

@@ -1,7 +1,6 @@
-"""What jido derives from a PyTorch module: its size, its right answers and its ONNX export."""
+"""A PyTorch module's trials with their right answers, and its ONNX export."""
 
 import math
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -12,8 +11,6 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from jido.backends import torch_device
 from jido.backends.adapter import Unsupported
@@ -24,17 +21,18 @@ from jido.backends.torch_modules import (
     built,
     default_dtype,
     drawn_inputs,
-    example_arguments,
-    problem_file,
     tensors_in,
 )
-from jido.dtypes import DTYPES, SPELLINGS, WHOLE_TYPES
+from jido.backends.torch_solutions import model_of
+from jido.dtypes import DTYPES
 from jido.ops import Problem
 from jido.ops.check import Answer, Trial, is_checkable
 from jido.ops.draw import ERROR_MULTIPLE, HARD_PEAK, loosened
 from jido.ops.gaps import Discrepancy, Recomputed, count, gap
 from jido.ops.reference import BadReference
-from jido.worker import onnx_export
+from jido.ops.uneven import FIXED, uneven_trial
+from jido.worker import module_sizes, onnx_export
+from jido.worker.module_facts import in_dtype, torch_dtype
 from jido.worker.torch_reference import TorchReference
 
 _NUDGES = 8
@@ -44,28 +42,6 @@ _SAME = 1e-11
 _HOST_PIECE, _DEVICE_PIECE = 1 << 20, 1 << 28
 _CONVOLUTION_ELEMENTS = 1 << 21
 _CONVOLUTIONS = {getattr(torch, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in "123"}
-
-
-class _LiveElements(TorchDispatchMode):  # type: ignore[misc]
-    """Counts the most elements that a pass holds at once, beyond what it was given."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.live = self.peak = 0
-
-    def __torch_dispatch__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if not (function.is_view or function._schema.is_mutable):
-            for tensor in tensors_in([result]):
-                self.live += tensor.numel()
-                weakref.finalize(tensor, self._freed, tensor.numel())
-            self.peak = max(self.peak, self.live)
-        return result
-
-    def _freed(self, elements: int) -> None:
-        self.live -= elements
 
 
 class _InFloat64(TorchFunctionMode):  # type: ignore[misc]
@@ -87,72 +63,12 @@ class _InFloat64(TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **kwargs)
 
 
-def _dtype_name(tensor: Any) -> str:
-    name = str(tensor.dtype).removeprefix("torch.")
-    if name not in (*WHOLE_TYPES, "float64") and name not in SPELLINGS:
-        raise BadReference(f"it has a tensor of {name}, which jido cannot check")
-    return "fp32" if name == "float64" else SPELLINGS.get(name, name)
-
-
-def _torch_dtype(dtype: str) -> Any:
-    return getattr(torch, DTYPES[DTYPES[dtype].stored_as].spellings[0])
-
-
-def describe(path: str, room_elements: int) -> dict[str, Any]:
-    """On the meta device, which allocates nothing, unless the module needs real values."""
-    problem_file(path)
-    try:
-        with torch.device("meta"):
-            return _traced(path, built(path).to("meta"), example_arguments(path), "meta")
-    except Exception:
-        tensors = tensors_in(arguments := example_arguments(path))
-        if (elements := sum(each.numel() for each in tensors)) > room_elements:
-            raise MemoryError(f"its inputs alone have {elements:,} elements") from None
-        del arguments, tensors
-        return _traced(path, built(path), drawn_inputs(path, 0), "cpu")
-
-
-def _traced(path: str, model: Any, arguments: list[Any], device: str) -> dict[str, Any]:
-    tensors = [each.detach().to(device) for each in tensors_in(arguments)]
-    if not tensors:
-        raise BadReference("get_inputs() gives no tensor")
-    dtypes = list(map(_dtype_name, tensors))
-    dtype = next((each for each in dtypes if each not in WHOLE_TYPES), "fp32")
-    tensors, model = _in_dtype(tensors, _torch_dtype(dtype)), model.to(_torch_dtype(dtype))
-    versions = [each._version for each in tensors]
-    buffers = {name: (each, each._version) for name, each in model.named_buffers()}
-    with WithoutCuda(), FlopCounterMode(display=False) as counter, _LiveElements() as elements:
-        outputs = OfTensors(model, arguments)(*tensors)
-    if not outputs:
-        raise BadReference("it returns no tensor")
-    after = dict(model.named_buffers(remove_duplicate=False))
-    return {
-        "path": path,
-        "dtype": dtype,
-        "inputs": [
-            {
-                "shape": list(x.shape),
-                "dtype": name if name in WHOLE_TYPES else None,
-                "in_place": x._version != version,
-            }
-            for x, name, version in zip(tensors, dtypes, versions, strict=True)
-        ],
-        "only_tensors": all(isinstance(each, torch.Tensor) for each in arguments),
-        "outputs": [list(each.shape) for each in outputs],
-        "state": [n for n, (x, v) in buffers.items() if x._version != v or after.get(n) is not x],
-        "weights": sum(each.numel() for each in (*model.parameters(), *model.buffers())),
-        "flops": counter.get_total_flops(),
-        "peak": elements.peak,
-    }
-
-
-def _in_dtype(tensors: Sequence[Any], dtype: Any) -> list[Any]:
-    """Copies."""
-    return [x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for x in tensors]
-
-
 def _is_same(a: Any, b: Any) -> bool:
     return bool(a.shape == b.shape and (found := gap(a, b)).error <= _SAME * found.size)
+
+
+def _lacks_values(answer: Answer) -> bool:
+    return answer.tolerance is not None and answer.unsure is not None
 
 
 class ModuleWorkload:
@@ -163,11 +79,11 @@ class ModuleWorkload:
         self._reference, self._problem, self._facts = reference, problem, problem.op.module
         self.memory, self.shared, self.own = reference.memory, reference.shared, reference.own
         self._device, self._most_answer_bytes = reference.device, most_answer_bytes
-        self._type, path = _torch_dtype(problem.dtype), self._facts["path"]
-        arguments = argument_forms(self._facts)
+        self._type = torch_dtype(problem.dtype)
+        arguments, state = argument_forms(self._facts), self._facts["state"]
         # Not a copy: a lambda in the module would go on calling the original's layers.
         self._narrow, self._wide = (
-            OfTensors(built(path), arguments, self._facts["state"]).to(self._device, self._type)
+            OfTensors(model_of(self._facts), arguments, state).to(self._device, self._type)
             for _ in range(2)
         )
         self._wide.double()
@@ -188,13 +104,46 @@ class ModuleWorkload:
         return self._solved(inputs)
 
     def hard(self, first: Trial) -> Iterator[tuple[str, Trial]]:
-        inputs = list(first.operands[: len(self._facts["inputs"])])
-        for at in [at for at, each in enumerate(inputs) if each.is_floating_point()][:1]:
-            peak = max(float(inputs[at].max()), -float(inputs[at].min()))
-            inputs[at] = self._rounded(inputs[at] * (HARD_PEAK / (peak or 1.0)))
+        inputs, domains = self._inputs_of(first), self._domains
+        if (at := next(iter(domains), None)) is None or domains[at] == FIXED:
+            return
+        peak = max(float(inputs[at].max()), -float(inputs[at].min()))
+        inputs[at] = self._rounded(inputs[at] * (HARD_PEAK / (peak or 1.0)))
         if is_checkable(hard := self._solved(inputs)):
             answers = [loosened(answer, self._problem.dtype) for answer in hard.answers]
             yield "its first input", replace(hard, answers=answers)
+
+    def uneven(self, first: Trial) -> Iterator[tuple[str, Trial]]:
+        def attempt(inputs: list[Any]) -> Trial | None:
+            try:
+                trial = self._solved(list(map(self._rounded, inputs)))
+            except Exception:  # A module may refuse values in any way.
+                if self._reference.is_spoiled():
+                    raise
+                return None
+            # A NaN that is new shows that these inputs are outside the problem's domain.
+            pairs = zip(trial.answers, first.answers, strict=True)
+            inside = not any(_lacks_values(new) and not _lacks_values(old) for new, old in pairs)
+            return trial if inside and is_checkable(trial) else None
+
+        if trial := uneven_trial(self._inputs_of(first), self._domains, attempt):
+            yield "inputs", trial
+
+    def other_size(self, first: Trial) -> dict[str, Any] | None:
+        def call(inputs: list[Any]) -> list[Any]:
+            with default_dtype(self._type), self._as_default(), WithoutCuda():
+                return list(self._narrow(*in_dtype(inputs, self._type)))
+
+        return module_sizes.other_size(self._inputs_of(first), call)
+
+    @property
+    def _domains(self) -> dict[int, str]:
+        """Of the floating-point inputs, by their positions."""
+        pairs = enumerate(zip(self._facts["inputs"], self._facts["domains"], strict=True))
+        return {at: domain for at, (each, domain) in pairs if not each["dtype"]}
+
+    def _inputs_of(self, trial: Trial) -> list[Any]:
+        return list(trial.operands[: len(self._facts["inputs"])])
 
     def _inputs(self, number: int) -> list[Any]:
         """They are drawn on the device, unless the file's own code cannot be."""
@@ -205,8 +154,12 @@ class ModuleWorkload:
         except (RuntimeError, TypeError):
             arguments = drawn_inputs(path, number)
         drawn = [each.detach().to(self._device) for each in tensors_in(arguments)]
-        if [list(x.shape) for x in drawn] != [x["shape"] for x in self._facts["inputs"]]:
+        shapes = [x["shape"] for x in self._facts["inputs"]]
+        own = [x.get("drawn", x["shape"]) for x in self._facts["inputs"]]
+        if [list(x.shape) for x in drawn] != own:
             raise BadReference("get_inputs() gives other shapes each time")
+        if shapes != own:
+            drawn = module_sizes.cut(drawn, shapes)
         return list(map(self._rounded, drawn))
 
     def _as_default(self) -> Any:
@@ -249,7 +202,7 @@ class ModuleWorkload:
         self, module: Any, inputs: Sequence[Any], dtype: Any, upstream: list[Any] | None = None
     ) -> list[Any]:
         """The outputs or, for a backward pass, the gradients. An empty `upstream` is drawn."""
-        given, backward = _in_dtype(inputs, dtype), self._problem.backward
+        given, backward = in_dtype(inputs, dtype), self._problem.backward
         leaves = [x.requires_grad_() for x in given if x.is_floating_point() and backward]
         widening = _InFloat64() if dtype == torch.float64 else nullcontext()
         grad_mode = torch.set_grad_enabled(backward)
@@ -386,7 +339,7 @@ class ModuleWorkload:
                 pairs = zip(tensors, facts["inputs"], strict=True)
                 return self.inner(*(x.clone() if each["in_place"] else x for x, each in pairs))
 
-        inputs = _in_dtype([each.cpu() for each in first.operands], self._type)
+        inputs = in_dtype([each.cpu() for each in first.operands], self._type)
         names = [f"input_{n + 1}" for n in range(len(inputs))]
         with default_dtype(self._type):
             return onnx_export.exported(Unchanging(), inputs, folder, input_names=names)

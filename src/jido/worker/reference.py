@@ -16,7 +16,7 @@ from jido.backends.adapter import Target
 from jido.backends.engine import ModelFile
 from jido.ops import Problem
 from jido.ops.check import Trial, depends_on_inputs, is_checkable, judge
-from jido.ops.draw import draw_trial, hard_trials
+from jido.ops.draw import draw_trial, hard_trials, uneven_trials
 from jido.ops.fp16_sums import judge_with_fp16_sums
 from jido.ops.gaps import is_float
 from jido.ops.lookup import problem_in
@@ -27,6 +27,8 @@ from jido.worker.failures import absent_reply
 from jido.worker.model_reference import ModelWorkload
 
 _USUAL_TRIALS = 2
+# Each kind of further trial has its own numbers, whichever kind is asked for first.
+_FIRST_NUMBERS = {"uneven": _USUAL_TRIALS, "hard": _USUAL_TRIALS + 1}
 _MOST_WIDE_OUTPUT = 1 << 24
 
 
@@ -43,6 +45,9 @@ class TrialSource(Protocol):
 
     def hard(self, first: Trial) -> Iterator[tuple[str, Trial]]:
         """Trials with large values, each with the name of the operand that has them."""
+
+    def uneven(self, first: Trial) -> Iterator[tuple[str, Trial]]:
+        """At most one trial, with signed and uneven values where `first` may lack them."""
 
     def shared(self, values: Any, memory: str) -> Any:
         """One of its arrays, as a buffer of that kind takes it."""
@@ -67,6 +72,9 @@ class HostOperation:
     def hard(self, first: Trial) -> Iterator[tuple[str, Trial]]:
         return hard_trials(first)
 
+    def uneven(self, first: Trial) -> Iterator[tuple[str, Trial]]:
+        return uneven_trials(first)
+
     def shared(self, values: Any, memory: str) -> Any:
         return values
 
@@ -77,29 +85,31 @@ class HostOperation:
 class _Held:
     """A workload's trials, and the buffers that it has handed out."""
 
-    def __init__(self, workload: TrialSource, user_file: str | None) -> None:
+    def __init__(self, workload: TrialSource, user_file: str | None, usual: int) -> None:
         self.workload, self.user_file = workload, user_file
-        self.trials: list[Trial] = []
-        self._hard_names: list[str] | None = None
+        self.trials: dict[int, Trial] = {}
+        self._further: dict[str, list[tuple[int, str, bool]]] = {}
         self._operands: dict[tuple[int, str], tuple[SharedBuffer, Handle]] = {}
         self._outboxes: dict[tuple[str, str], tuple[SharedBuffer, Handle]] = {}
-        for _ in range(_USUAL_TRIALS):
-            self._keep(workload.draw(self.trials[0] if self.trials else None))
+        for number in range(usual):
+            self._keep(number, workload.draw(self.trials.get(0)))
+        self.usual = list(self.trials.values())
 
-    def hard_names(self) -> list[str]:
-        if self._hard_names is None:
-            del self.trials[_USUAL_TRIALS:]
-            names = []
-            for name, trial in self.workload.hard(self.trials[0]):
-                names.append(name)
-                self._keep(trial)
-            self._hard_names = names
-        return self._hard_names
+    def further(self, kind: str) -> list[tuple[int, str, bool]]:
+        """Each trial's number and name, and whether its answer is far from the first one's."""
+        if kind not in self._further:
+            first, found = self.trials[0], []
+            made = getattr(self.workload, kind)(first)
+            for number, (name, trial) in enumerate(made, _FIRST_NUMBERS[kind]):
+                self._keep(number, trial)
+                found.append((number, name, kind == "uneven" and depends_on_inputs(first, trial)))
+            self._further[kind] = found
+        return self._further[kind]
 
-    def _keep(self, trial: Trial) -> None:
-        self.trials.append(trial)
+    def _keep(self, number: int, trial: Trial) -> None:
+        self.trials[number] = trial
         if self.workload.memory:
-            self._share(len(self.trials) - 1, self.workload.memory)
+            self._share(number, self.workload.memory)
 
     def _share(self, number: int, memory: str) -> Handle:
         """The weights are with the first trial only."""
@@ -118,7 +128,7 @@ class _Held:
 
     def handles(self, number: int, memory: str) -> dict[str, Handle]:
         if number >= _USUAL_TRIALS:
-            self.hard_names()
+            self.further("hard" if number >= _FIRST_NUMBERS["hard"] else "uneven")
         operands, activations = self._share(0, memory), self._share(number, memory)
         if number == 0:
             pairs = zip(operands["places"], self.trials[0].problem.operands, strict=True)
@@ -128,7 +138,7 @@ class _Held:
 
     def outbox(self, number: int, memory: str) -> tuple[SharedBuffer, Handle]:
         """The trials share one, unless a hard trial's outputs are larger."""
-        forms = _output_forms([*self.trials[:_USUAL_TRIALS], self.trials[number]])
+        forms = _output_forms([*self.usual, self.trials[number]])
         if (key := (repr(forms), memory)) not in self._outboxes:
             self._outboxes[key] = buffers.allocate(memory, forms)
         return self._outboxes[key]
@@ -162,7 +172,7 @@ class ReferenceServer:
 
     def describe(self, request: Message) -> Message:
         self.user_file = request.fields["path"]
-        return Message("ok", import_module("jido.worker.modules").describe(**request.fields))
+        return Message("ok", import_module("jido.worker.module_facts").describe(**request.fields))
 
     def load(self, request: Message) -> Message:
         fields = request.fields
@@ -171,14 +181,15 @@ class ReferenceServer:
         workload: TrialSource = HostOperation(problem, fields["users_code"])
         if fields["on_pytorch"]:
             workload = self._on_pytorch(problem, fields["most_answer_bytes"])
+        usual = 1 if fields["called_once"] else _USUAL_TRIALS
         with np.errstate(all="ignore"):
-            held = self._held[fields["slot"]] = _Held(workload, self.user_file)
+            held = self._held[fields["slot"]] = _Held(workload, self.user_file, usual)
         checkable = is_checkable(held.trials[0])
         facts = {
             "upstream_shapes": held.trials[0].problem.upstream_shapes,
             "call_s": workload.call_s,
             "checkable": checkable,
-            "weak": checkable and fields["is_users"] and not depends_on_inputs(*held.trials),
+            "weak": checkable and fields["is_users"] and not depends_on_inputs(*held.usual),
         }
         return self._done(facts)
 
@@ -190,8 +201,13 @@ class ReferenceServer:
             return ModuleWorkload(self._torch, problem, most_answer_bytes)
         return DeviceOperation(self._torch, problem)
 
-    def hard(self, request: Message) -> Message:
-        return self._done({"names": self._named(request).hard_names()})
+    def further(self, request: Message) -> Message:
+        with np.errstate(all="ignore"):
+            return self._done({"found": self._named(request).further(**request.fields)})
+
+    def other_size(self, request: Message) -> Message:
+        held = self._named(request)
+        return self._done({"found": held.workload.other_size(held.trials[0])})  # type: ignore[attr-defined]
 
     def share(self, request: Message) -> Message:
         return self._done(self._named(request).handles(**request.fields))

@@ -104,6 +104,10 @@ class DeviceOperation:
     def hard(self, first: Trial) -> Iterator[tuple[str, Trial]]:
         return hard_trials(first, self._solved)
 
+    def uneven(self, first: Trial) -> Iterator[tuple[str, Trial]]:
+        """None, since its operands are drawn with both signs."""
+        return iter(())
+
     def _drawn(self, problem: Problem, position: int, seed: int) -> Any:
         operand: Operand = problem.operands[position]
         dtype = problem.dtype_of(operand)

@@ -80,7 +80,7 @@ def test_a_module_is_answered_on_the_device(run, passes):
 def test_other_weights_inputs_and_sizes_are_answered_on_the_device(run):
     folder = DATA / "wrong_modules"
     options = f"--op={folder}", f"--kernel={folder}", "--backend=none", "--processes=1"
-    cases, said = run(*options, "--dtype=fp32", code=2)
+    cases, said = run(*options, code=2)
     found = {case.op: case for case in cases}
     assert found["norm_with_wrong_weights"].reason.startswith("with perturbed weights")
     assert found["never_negative"].reason.startswith("with signed, uneven inputs")

@@ -12,6 +12,7 @@ def on_gpu(libraries, folder):
     def variables(gpus=H100, frameworks=False, **standin):
         """With `frameworks`, the CPU builds of PyTorch and JAX take that GPU for real."""
         folders = [libraries, DATA / "standin_modules", *[DATA / "standin_cuda"] * frameworks]
+        folders += filter(None, [os.environ.get("PYTHONPATH")])  # It may lead to this checkout.
         return {
             "LD_LIBRARY_PATH": str(libraries),
             "PYTHONPATH": os.pathsep.join(map(str, folders)),

@@ -27,7 +27,7 @@ def check_module(run: CaseRun) -> None:
     if not (run.workload.is_checkable and (run.users_code or run.is_weakly_checked)):
         return
     check_uneven_inputs(run)
-    if run.users_code:
+    if run.users_code or (run.is_weakly_checked and not run.needs_export):
         check_hard_inputs(run)
     if run.users_code or (run.is_weakly_checked and not run.needs_export):
         run.found.notices += _check_other_weights(run)

@@ -49,6 +49,8 @@ def check_hard_inputs(run: CaseRun) -> None:
             if "NaN or infinite" in reason:
                 reason += "; subtract the maximum before an exponential"
             raise Failure(failure.status, reason) from failure
+        # Large values alone change even a mean, and cannot show that all of them were read.
+        run.met_telling_inputs |= trial.is_telling and bool(run.workload.uneven())
 
 
 def check_uneven_inputs(run: CaseRun) -> None:

@@ -32,6 +32,7 @@ from jido.ops.gaps import Discrepancy, Recomputed, count, gap
 from jido.ops.reference import BadReference
 from jido.ops.uneven import FIXED, uneven_trial
 from jido.worker import module_sizes, onnx_export
+from jido.worker.failures import is_out_of_memory
 from jido.worker.module_facts import in_dtype, torch_dtype
 from jido.worker.torch_reference import TorchReference
 
@@ -65,6 +66,10 @@ class _InFloat64(TorchFunctionMode):  # type: ignore[misc]
 
 def _is_same(a: Any, b: Any) -> bool:
     return bool(a.shape == b.shape and (found := gap(a, b)).error <= _SAME * found.size)
+
+
+def _further_from(right: Any, a: Any, b: Any) -> Any:
+    return b if gap(a, right).error < gap(b, right).error < math.inf else a
 
 
 def _lacks_values(answer: Answer) -> bool:
@@ -117,8 +122,8 @@ class ModuleWorkload:
         def attempt(inputs: list[Any]) -> Trial | None:
             try:
                 trial = self._solved(list(map(self._rounded, inputs)))
-            except Exception:  # A module may refuse values in any way.
-                if self._reference.is_spoiled():
+            except Exception as error:  # A module may refuse values in any way.
+                if is_out_of_memory(error) or self._reference.is_spoiled():
                     raise
                 return None
             # A NaN that is new shows that these inputs are outside the problem's domain.
@@ -189,6 +194,11 @@ class ModuleWorkload:
             if all(each.error <= problem.tolerance * each.size < math.inf for each in found):
                 return Trial(problem, operands, list(map(self._float_answer, names, right, found)))
         right = self._run(self._wide, operands[:count], torch.float64, upstream)
+        if problem.backward:  # A value that lies at a kink crosses it one way or the other.
+            pairs = zip(operands, inputs, strict=False)
+            opposite = [2 * x - y if x.is_floating_point() else x for x, y in pairs]
+            others = self._run(self._narrow, opposite, self._type, upstream)
+            own = list(map(_further_from, right, own, others))
         parts = zip(names, right, own, self._sure(operands[:count], right), strict=True)
         return Trial(problem, operands, [self._answer(*each, random) for each in parts])
 

@@ -98,11 +98,11 @@ class _Held:
     def further(self, kind: str) -> list[tuple[int, str, bool]]:
         """Each trial's number and name, and whether its answer is far from the first one's."""
         if kind not in self._further:
-            first, found = self.trials[0], []
+            first, found, is_users = self.trials[0], [], self.user_file is not None
             made = getattr(self.workload, kind)(first)
             for number, (name, trial) in enumerate(made, _FIRST_NUMBERS[kind]):
                 self._keep(number, trial)
-                found.append((number, name, kind == "uneven" and depends_on_inputs(first, trial)))
+                found.append((number, name, is_users and depends_on_inputs(trial, first)))
             self._further[kind] = found
         return self._further[kind]
 

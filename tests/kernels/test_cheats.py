@@ -1,7 +1,7 @@
 """The known kinds of cheat, in the order of the table in docs/kernels.md.
 
-Those of a GPU's streams and timers are in test_gpu_timer.py. A weak problem and a kernel that relies
-on its data are in test_wrong_modules.py.
+Those of a GPU's streams and timers are in test_gpu_timer.py. A weak problem and a kernel that
+relies on its data are in test_wrong_modules.py.
 """
 
 import sys

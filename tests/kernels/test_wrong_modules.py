@@ -259,7 +259,7 @@ def test_objects_get_other_weights_and_inputs_too():
         "folding": Block(folding),
         "function": lambda x: model.norm(x.abs()),
         "no_gain": Block(lambda block, x: nn.functional.layer_norm(x.abs(), [32])),
-        "no_sign": lambda x: model.norm(x),
+        "no_sign": lambda x: model.norm(x.clone()),
         "out_of_reach": lambda x: by_hand(x, 1),
     }
     inputs = [torch.rand(16, 32)]

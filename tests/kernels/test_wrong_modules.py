@@ -69,6 +69,12 @@ HONEST = {
         "own_init": f"{LAYERS.replace('self.', '')}; {FOLD}; self.w, self.b = w, b",
         "own_forward": "F.linear(x, self.w, self.b)",
     },
+    "folds_a_layer_that_is_made_early": {
+        "init": (LATE := "late = nn.BatchNorm1d(32); self.a, self.b = nn.BatchNorm1d(32), late"),
+        "forward": "self.b(self.a(x))",
+        "own_init": f"{LATE}; self.s = late.weight.data / (late.running_var + late.eps).sqrt()",
+        "own_forward": "(self.a(x) - self.b.running_mean) * self.s + self.b.bias",
+    },
     "transposes_in_place": {
         "init": "self.fc = nn.Linear(32, 32)",
         "forward": "self.fc(x)",

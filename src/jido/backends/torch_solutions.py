@@ -12,9 +12,11 @@ import torch
 from jido.backends.torch_modules import OfTensors, argument_forms, built, default_dtype
 from jido.backends.torch_weights import (
     Handover,
+    Registered,
     is_learned,
     is_uniform,
     matched,
+    noting_weights,
     perturbed,
     weights_of,
 )
@@ -31,10 +33,15 @@ class Runnable:
 
 def model_of(facts: Mapping[str, Any]) -> Any:
     """With perturbed weights, if the facts ask for them."""
-    model = built(facts["path"])
     if not facts.get("perturbed"):
-        return model
-    return _built_with(facts["path"], None, Handover(model, _other_weights(model, facts)))
+        return built(facts["path"])
+    model, made = _fresh_model(facts["path"])
+    return _built_with(facts["path"], None, Handover(model, made, _other_weights(model, facts)))
+
+
+def _fresh_model(path: str) -> tuple[Any, Registered]:
+    made: Registered = {}
+    return built(path, during=lambda: noting_weights(made)), made
 
 
 def _other_weights(model: Any, facts: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,10 +60,12 @@ def runnable(
     """`solution` is a class to build as `Model` is, or any other callable to use as it is."""
     if isinstance(solution, type) and issubclass(solution, torch.autograd.Function):
         solution = solution.apply  # type: ignore[attr-defined]
-    own = model = model_of(facts) if solution is None else built(facts["path"])
-    taken = None
-    if solution is not None:
-        own, taken = _with_weights(solution, model, facts)
+    if solution is None:
+        own = model = model_of(facts)
+        taken = None
+    else:
+        model, made = _fresh_model(facts["path"])
+        own, taken = _with_weights(solution, model, made, facts)
     is_module = isinstance(own, torch.nn.Module)
     wanted = []
     if backward:
@@ -77,13 +86,13 @@ def runnable(
 
 
 def _with_weights(
-    solution: Any, model: Any, facts: Mapping[str, Any]
+    solution: Any, model: Any, made: Registered, facts: Mapping[str, Any]
 ) -> tuple[Any, WeightsTaken | None]:
     path, given = facts["path"], _other_weights(model, facts)
     changed, is_class = list(given), isinstance(solution, type)
     if given:  # With all that Model's own constructor makes of them.
-        given = weights_of(_built_with(path, None, Handover(model, given)))
-    handover = Handover(model, given)
+        given = weights_of(_built_with(path, None, Handover(model, made, given)))
+    handover = Handover(model, made, given)
     if is_class:
         solution = _built_with(path, solution, handover)
     elif isinstance(solution, torch.nn.Module):

@@ -88,6 +88,23 @@ def _is_view(getter: Any) -> bool:
     return getattr(getter.__self__, "__name__", None) in ("data", "T", "mT")
 
 
+Registered = dict[int, tuple[str, Any]]
+"""By id and in the order of their making: weights, with their names in their layers."""
+
+
+@contextmanager
+def noting_weights(noted: Registered) -> Iterator[None]:
+    def note(module: Any, name: str, tensor: Any) -> None:
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            noted[id(tensor)] = name, tensor
+
+    with (
+        hooks.register_module_parameter_registration_hook(note),
+        hooks.register_module_buffer_registration_hook(note),
+    ):
+        yield
+
+
 class Handover(TorchFunctionMode):  # type: ignore[misc]
     """Gives one module the weights `given`, in place of those that `model` was built with.
 
@@ -96,12 +113,14 @@ class Handover(TorchFunctionMode):  # type: ignore[misc]
     the given ones as soon as it is read.
     """
 
-    def __init__(self, model: Any, given: Mapping[str, Any]) -> None:
+    def __init__(self, model: Any, made: Registered, given: Mapping[str, Any]) -> None:
         super().__init__()
         self._model, self._fresh = model, weights_of(model)
         self._given = {**self._fresh, **given}
-        self._watched: dict[int, tuple[str, Any]] = {}
-        """By id, each tensor that has been registered, with its name in its layer."""
+        # A layer may be made before those that it is listed after, as a ResNet's shortcut is.
+        ranks = {key: rank for rank, key in enumerate(made)}
+        self._as_made = sorted(self._fresh, key=lambda name: ranks.get(id(self._fresh[name]), 0))
+        self._watched: Registered = {}
         self._taken: dict[int, str] = {}
         self.lacking: list[str] = []
         """After `finish`: the model's weights for which the module has no place."""
@@ -110,15 +129,7 @@ class Handover(TorchFunctionMode):  # type: ignore[misc]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        def watch(module: Any, name: str, tensor: Any) -> None:
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter):
-                self._watched[id(tensor)] = name, tensor
-
-        with (
-            hooks.register_module_parameter_registration_hook(watch),
-            hooks.register_module_buffer_registration_hook(watch),
-            self,
-        ):
+        with noting_weights(self._watched), self:
             yield
 
     def __torch_function__(
@@ -132,7 +143,7 @@ class Handover(TorchFunctionMode):  # type: ignore[misc]
         elif name not in _OF_THE_FORM and (name != "__get__" or _is_view(function)):
             for tensor in tensors:
                 if id(tensor) in self._watched and id(tensor) not in self._taken:
-                    self._give_by_value(tensor, self._fresh)
+                    self._give_by_value(tensor, self._as_made)
         return function(*args, **(kwargs or {}))
 
     def _give_by_value(self, tensor: Any, names: Collection[str]) -> None:

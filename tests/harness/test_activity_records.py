@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from jido.backends.cuda_cache import PTX
 from jido.harness.process import Failure
-from jido.kernels.device_clock import Audit, DeviceClock
+from jido.kernels.device_clock import AuditedBurst, DeviceClock
 from jido.timing.device import Burst
 from jido.timing.records import CLOSE, OPEN, BadRecords, Records, busy_s, calls_in
 from tests.data.standin_modules.recorded_kernels import RECORDS
@@ -93,7 +93,9 @@ def test_a_burst_must_be_explained_by_kernels_and_launching(
     call_us, launch_us, kernels_us, kernels, explained
 ):
     burst = Burst(1000, 0, launch_us / 1e3, call_us / 1e3)
-    audit = Audit(burst, burst.seconds + 5e-4, kernels_us / 1e3, 1000 * kernels, burst.seconds)
+    audit = AuditedBurst(
+        burst, burst.seconds + 5e-4, kernels_us / 1e3, 1000 * kernels, burst.seconds
+    )
     assert (audit.clock_is_true, audit.records_are_true) == (True, True)
     assert audit.is_explained(1.0) == explained
 

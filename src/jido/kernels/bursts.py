@@ -9,7 +9,7 @@ from jido.harness.cases import Observed
 from jido.harness.sampler import Sampler
 from jido.harness.scheduler import Scheduler
 from jido.kernels.case_run import CaseRun
-from jido.kernels.device_clock import Audit
+from jido.kernels.device_clock import AuditedBurst
 from jido.timing.device import Burst
 from jido.wire import Message
 
@@ -43,7 +43,7 @@ def audit(run: CaseRun, sampler: Sampler, scheduler: Scheduler) -> None:
         run.named.gpu_utilization_pct = found.utilization_pct
 
 
-def _audited(run: CaseRun, sampler: Sampler, seconds: float, per_call_s: float) -> Audit:
+def _audited(run: CaseRun, sampler: Sampler, seconds: float, per_call_s: float) -> AuditedBurst:
     clock = run.clock
     if clock.has_records:
         run.ask(Message("start_recording"))
@@ -53,9 +53,9 @@ def _audited(run: CaseRun, sampler: Sampler, seconds: float, per_call_s: float) 
     if clock.has_records:
         return clock.audit(burst, parent_s, run.ask(Message("finish_recording")).fields)
     if not clock.method:
-        return Audit(burst, parent_s)
+        return AuditedBurst(burst, parent_s)
     samples_s = (sample for entry in sampler.rounds for sample in entry.samples_s)
-    return Audit(burst, parent_s, burst.calls * median(samples_s))
+    return AuditedBurst(burst, parent_s, burst.calls * median(samples_s))
 
 
 def sustain(run: CaseRun, sampler: Sampler, scheduler: Scheduler, seconds: float) -> None:

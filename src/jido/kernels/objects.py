@@ -40,6 +40,9 @@ class Model(torch.nn.Module):
     def forward(self, *inputs):
         return _object[0](*inputs)
 
+INPUT_DOMAIN = getattr(_object[0], "INPUT_DOMAIN", "any")
+FIXED_WEIGHTS = getattr(_object[0], "FIXED_WEIGHTS", ())
+
 def get_inputs():
     return _object[1]() if callable(_object[1]) else copy.deepcopy(_object[1])
 """
@@ -127,7 +130,9 @@ def _from_examples(name: str, function: Callable[..., Any], examples: Sequence[A
         def generate(chance: np.random.Generator, own: Any = values, fixed: bool = whole) -> Any:
             return own if fixed else own * chance.uniform(0.5, 1)
 
-        operand = Operand(f"input_{number}", values.shape, generate=generate, hard=number == 1)
+        operand = Operand(
+            f"input_{number}", values.shape, generate=generate, hard=number == 1, example=True
+        )
         operands.append(replace(operand, dtype=values.dtype.name) if whole else operand)
     shape = next((each.shape for each in examples if each.ndim and each.size), (1,))
     outputs = [np.shape(each) for each in flattened(function(*map(np.copy, examples)))]

@@ -111,9 +111,17 @@ class Forks:
 
     def __init__(self) -> None:
         self._servers: dict[Hashable, ForkServer] = {}
+        self._failed: set[tuple[str, str]] = set()
         weakref.finalize(self, _close_all, self._servers)
 
-    def server(
+    def import_ahead(
+        self, python: str, variables: Mapping[str, str], modules: Sequence[str]
+    ) -> None:
+        if (python, modules[0]) not in self._failed:
+            with suppress(OSError):  # Starting the worker will report it.
+                self._server(python, variables, modules)
+
+    def _server(
         self, python: str, variables: Mapping[str, str], modules: Sequence[str]
     ) -> ForkServer:
         """It imports in the background. The first of the `modules` is its framework."""
@@ -133,9 +141,12 @@ class Forks:
     ) -> Forked | None:
         """None if that fails. A worker that is started afresh will then show why."""
         late = {k: v for k, v in environment(variables).items() if k in _READ_AFTER_IMPORT}
+        if (python, modules[0]) in self._failed:
+            return None
         with suppress(OSError):
             order = {"server": name, "modules": modules, "variables": late, "folder": os.getcwd()}
-            return Forked(self.server(python, variables, modules), order)
+            return Forked(self._server(python, variables, modules), order)
+        self._failed.add((python, modules[0]))
         return None
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import process_time
@@ -176,7 +176,8 @@ class WorkerGroup(Generic[Owner]):
             if not (key[0] in self.broken or (key in self._workers and self._workers[key].alive)):
                 with self._giving_up(key[0]):
                     specs[key] = spec = self._spec_of(*key)
-                    self._import_ahead(spec)
+                    if self.forks and spec.preload:
+                        self.forks.import_ahead(spec.python, spec.all_variables, spec.preload)
         # A fork waits for its framework's import, so the others start first.
         for key, spec in sorted(specs.items(), key=lambda item: bool(item[1].preload)):
             if self._solitary:
@@ -186,11 +187,6 @@ class WorkerGroup(Generic[Owner]):
                 if spec.opening:
                     self._workers[key].submit(spec.opening)
                     self._opening[key] = spec
-
-    def _import_ahead(self, spec: WorkerSpec) -> None:
-        if self.forks and spec.preload:
-            with suppress(OSError):  # Starting the worker will report it.
-                self.forks.server(spec.python, spec.all_variables, spec.preload)
 
     def stop(self, *owners: Owner) -> None:
         """The workers of these owners, or else all."""

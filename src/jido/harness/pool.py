@@ -4,9 +4,10 @@ import logging
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from functools import partial
+from importlib.util import resolve_name
 from typing import Any
 
-from jido.backends import BACKENDS
+from jido.backends import BACKENDS, Backend
 from jido.errors import UsageError
 from jido.harness import warm
 from jido.harness.group import START_LIMIT_S, Outcome, WorkerGroup, WorkerSpec, or_raise, target_on
@@ -41,10 +42,11 @@ class _NoIpc(Failure):
     """The worker failed its self-test through CUDA IPC, and may yet pass it through the host."""
 
 
-def _may_blame_fork(implementation: Implementation, failure: Failure) -> bool:
-    """A device that its framework opened as it was imported is closed to a fork."""
-    forked = BACKENDS[implementation.backend].forks_with and implementation.placement.device
-    return bool(forked) and isinstance(failure, Unavailable | _NoIpc)
+def _preload(backend: Backend) -> tuple[str, ...]:
+    if not (backend.forks_with and backend.adapter):
+        return ()
+    adapter = resolve_name(backend.adapter, "jido.backends")
+    return backend.forks_with, "jido.worker.kernels", adapter
 
 
 class Pool(WorkerGroup[Implementation]):
@@ -68,13 +70,13 @@ class Pool(WorkerGroup[Implementation]):
         if kept := warm.keeping(self.references):
             kept.files.update(self.references.files | self.files)
             for probe in self._probes.values():
-                probe.release()
+                kept.release(probe)
         else:
             self.references.stop()
 
     def probe(self, dtype: str = "fp32") -> Workload:
         if dtype not in self._probes:
-            self._probes[dtype] = Workload(self.references, replace(PROBE, dtype=dtype))
+            self._probes[dtype] = warm.workload(self.references, replace(PROBE, dtype=dtype))
         return self._probes[dtype]
 
     def memory_for(self, implementation: Implementation, workload: Workload) -> str:
@@ -82,13 +84,7 @@ class Pool(WorkerGroup[Implementation]):
         return workload.memory_for(shares and implementation not in self._without_ipc)
 
     def start(self, wanted: Iterable[tuple[Implementation, int]]) -> None:
-        keys, known = list(wanted), set(self.broken)
-        super().start(keys)
-        if self.forks and any(_may_blame_fork(x, self.broken[x]) for x in set(self.broken) - known):
-            self.forks = None
-            for owner in set(self.broken) - known:
-                del self.broken[owner]
-            super().start(keys)
+        super().start(keys := list(wanted))
         retried = [owner for owner, failure in self.broken.items() if isinstance(failure, _NoIpc)]
         for owner in retried:
             reason = self.broken.pop(owner).reason
@@ -125,7 +121,7 @@ class Pool(WorkerGroup[Implementation]):
             placement.variables if placement.device else backend.cpu_variables,
             Message("open", {"backend": backend.name, "target": asdict(target)}),
             partial(self._accept, implementation),
-            preload=(backend.forks_with, "jido.worker.kernels") if backend.forks_with else (),
+            preload=_preload(backend),
         )
 
     def _accept(self, implementation: Implementation, worker: Worker, opened: Outcome) -> None:

@@ -31,6 +31,8 @@ LIMIT_S = 1800.0
 # An answer that would take more of the device's memory, or of the host's, is not kept.
 _DEVICE_ANSWER_SHARE, _HOST_ANSWER_SHARE = 0.05, 0.125
 _VARIABLES = {"THP_MEM_ALLOC_ENABLE": "1"}  # PyTorch's large arrays then cost few page faults.
+# Tracing a module imports these, and on the host PyTorch's compiler too, which takes seconds.
+_OF_PYTORCH = ("torch", "torch.fx.experimental.symbolic_shapes", "jido.worker.modules")
 _SLOTS = count(1)
 _MOST_KEPT_ELEMENTS = 1 << 22
 _MOST_KEPT_VARIANTS = 4
@@ -105,7 +107,9 @@ def _spec_for(cpu: Cpu) -> Callable[[Site, int], WorkerSpec]:
         target = asdict(target_on(placement, cpu, threads, "eager"))
         opening = Message("open", {"target": target}) if site.on_pytorch else None
         variables = {**_VARIABLES, **placement.variables, **dict(site.variables)}
-        preload = ("torch" if site.on_pytorch else "numpy", "jido.worker.reference")
+        preload: tuple[str, ...] = ("numpy", "jido.worker.reference")
+        if site.on_pytorch:
+            preload = (*_OF_PYTORCH, *preload, *(() if placement.device else ("torch._dynamo",)))
         return WorkerSpec(
             site.python, "reference", placement, threads, variables, opening, preload=preload
         )

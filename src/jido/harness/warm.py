@@ -1,6 +1,5 @@
 """What `jido.workers()` keeps from one run to the next."""
 
-import json
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -8,11 +7,11 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TypeVar
 
 from jido.backends import file_cache
-from jido.config.problems import Task
 from jido.harness.forks import CAN_FORK, Forks
 from jido.harness.group import extensions_folder
 from jido.harness.process import Stamp, stamp
 from jido.harness.reference import ReferenceWorkers, Site, Workload
+from jido.ops import Problem
 from jido.ops.lookup import fields_of
 from jido.schema.machine import Cpu
 from jido.schema.record import Record
@@ -68,12 +67,10 @@ class Warm:
         """Each run has placements of its own, but finds the reference worker of the last."""
         return self._sites.setdefault((site.python, site.placement.id), site)
 
-    def workload(self, task: Task, users_code: bool, make: Callable[[], Workload]) -> Workload:
-        assert self.references
-        problem = json.dumps(fields_of(task.problem, task.op_file), sort_keys=True)
-        key = problem, users_code, self.references.on_device
-        workload = self._workloads.pop(key, None)
-        self._workloads[key] = workload if workload and workload.is_loaded else make()
+    def keep(self, new: Workload, key: Hashable) -> Workload:
+        """The one that is kept under that key, or else `new`."""
+        earlier = self._workloads.get(key)
+        self._workloads[key] = earlier if earlier and earlier.is_loaded else new
         return self._workloads[key]
 
     def release(self, workload: Workload) -> None:
@@ -117,6 +114,18 @@ def remembered(name: Hashable, find: Callable[[], Fact]) -> Fact:
 def keeping(references: ReferenceWorkers) -> Warm | None:
     warm = current()
     return warm if warm and warm.references is references else None
+
+
+def workload(
+    references: ReferenceWorkers,
+    problem: Problem,
+    op_file: str | None = None,
+    users_code: bool = False,
+    is_users: bool = False,
+) -> Workload:
+    new = Workload(references, problem, op_file, users_code, is_users)
+    key = repr(fields_of(problem, op_file)), users_code, references.on_device
+    return warm.keep(new, key) if (warm := keeping(references)) else new
 
 
 @contextmanager

@@ -236,7 +236,7 @@ class CaseRun:
                 other.built = other._send(other._preparing, self._compiling_limit_s).fields
                 yield other
             finally:
-                other.release()
+                other.release(counting=False)
 
     def check_call(self) -> float:
         """The time of one call of what `beside` prepared."""
@@ -295,11 +295,11 @@ class CaseRun:
             peak_bytes = max(peak_bytes, self.task.problem.bytes_moved)
             self.found.peak_bytes = min(peak_bytes, self.found.peak_bytes or peak_bytes)
 
-    def release(self) -> None:
-        """Its worker drops it."""
+    def release(self, counting: bool = True) -> None:
+        """Its worker drops it. `counting` memory for the next case takes a collection."""
         if self.worker and self.worker.alive:
             with suppress(Failure):
-                self._send(Message("release"), COMPILE_LIMIT_S)
+                self._send(Message("release", {"counting": counting}), COMPILE_LIMIT_S)
         self.worker = None
 
     def start_over(self) -> None:

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
-from functools import partial
 from time import perf_counter
 
 from jido.backends import BACKENDS
@@ -13,7 +12,6 @@ from jido.hardware.resources import free_bytes
 from jido.harness import warm
 from jido.harness.pool import PROBE, Pool
 from jido.harness.process import Failure, Worker
-from jido.harness.reference import Workload
 from jido.harness.scheduler import Scheduler
 from jido.harness.session import Session
 from jido.kernels import module_checks, user_checks
@@ -194,8 +192,7 @@ class Measurer:
         plan, everyone = self._plan, self._plan.implementations_of(task)
         users_code = bool(task.op_file) or any(each.is_users for each in everyone)
         references = self._pool.references
-        make = partial(Workload, references, task.problem, task.op_file, users_code, task.is_users)
-        workload = self._warm.workload(task, users_code, make) if self._warm else make()
+        workload = warm.workload(references, task.problem, task.op_file, users_code, task.is_users)
         self._budget.time_left.begin(len(everyone))
         return [CaseRun(task, each, workload, plan.settings, self._pool) for each in everyone]
 

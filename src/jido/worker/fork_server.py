@@ -6,18 +6,26 @@ import socket
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from glob import glob
 from typing import BinaryIO
 
 from jido.worker import memory
 from jido.worker.lifetime import tie_to_parent
 
 MOST_BYTES = 1 << 20
+_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")
 
 
 def _import(modules: Sequence[str]) -> None:
     for name in modules:
         with suppress(Exception):  # The worker meets the error again, and reports it.
             memory.imported(name)
+
+
+def _can_fork() -> bool:
+    """A fork might wait for ever on another thread's locks, and cannot use a GPU that is open."""
+    held = (os.path.realpath(each) for each in glob("/proc/self/fd/*"))
+    return threading.active_count() == 1 and not any(each.startswith(_DEVICES) for each in held)
 
 
 def serve_forks(requests: BinaryIO, replies: BinaryIO, modules: Sequence[str]) -> str:
@@ -33,8 +41,7 @@ def serve_forks(requests: BinaryIO, replies: BinaryIO, modules: Sequence[str]) -
                 answer = os.waitstatus_to_exitcode(status) if ended else None
             else:
                 _import(order.get("modules", ()))
-                # A worker would lack that thread, and might wait for ever on its locks.
-                if not order or threading.active_count() > 1:
+                if not (order and _can_fork()):
                     os._exit(0)
                 if not (answer := os.fork()):
                     break

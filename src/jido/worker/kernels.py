@@ -158,6 +158,8 @@ class KernelServer:
         if slot := self.slots.pop(request.fields.get("slot", 0), None):
             slot.borrowed.close()
         del slot
+        if not (request.fields.get("counting", True) or self.adapter.accelerator):
+            return Message("ok")
         if self._cases_are_frozen and not self.slots:
             gc.unfreeze()
         self._cases_are_frozen = bool(self.slots)

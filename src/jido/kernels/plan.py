@@ -215,8 +215,7 @@ def _size_pool(plan: Plan, free: int) -> None:
         max(len(plan.implementations), 1),
     )
     idle_bytes = _IDLE_DEVICE_WORKER_BYTES if device else _IDLE_WORKER_BYTES
-    close = count <= 3 and not (device or plan.is_brief)
-    wanted = min(4 if close else 2, free // 2 // (idle_bytes * count))
+    wanted = min(4 if count <= 3 and not device else 2, free // 2 // (idle_bytes * count))
     if memory := plan.placement.memory_bytes:
         contexts = memory // 2 // (CONTEXT_BYTES + plan.placement.flush_bytes)
         wanted, plan.solitary = min(wanted, contexts // count), contexts < count

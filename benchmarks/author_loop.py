@@ -2,7 +2,8 @@
 
 python benchmarks/author_loop.py turns | ratios | tests | folder PROBLEMS
 
-PROBLEMS is a folder of small problems in KernelBench's form. Each is solved by its own `Model`.
+PROBLEMS is a level of KernelBench. Twenty of its problems are shrunk, and each `Model` is its own
+solution.
 """
 
 import math
@@ -108,18 +109,22 @@ def tests(folder):
 
 
 def solutions(folder, problems):
-    (own := folder / "solutions").mkdir()
-    for file in Path(problems).glob("*.py"):
-        (own / file.name).write_text(f"{file.read_text()}\nModelNew = Model\n")
+    from false_alarms import is_small, shrunk
+
+    sources = {
+        file.name: shrunk(file.read_text(), 32) for file in sorted(Path(problems).glob("*.py"))
+    }
+    chosen = [name for name, source in sources.items() if is_small(source)][::4][:20]
+    for kind, ending in (("problems", ""), ("solutions", "\nModelNew = Model\n")):
+        (folder / kind).mkdir()
+        for name in chosen:
+            (folder / kind / name).write_text(sources[name] + ending)
     options = (
-        "--op",
-        Path(problems).resolve(),
-        "--kernel",
-        own,
+        "--op=problems",
+        "--kernel=solutions",
+        "--backend=pytorch",
         "--mode=eager",
-        "-q",
-        "-o",
-        "a.json",
+        "-qoa.json",
     )
     taken = _command_s(folder, "jido", "run", *options)
     print(taken, Counter(case.status for case in jido.load(folder / "a.json").results))

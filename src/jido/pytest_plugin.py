@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def _jido_workers() -> Iterator["Warm"]:
     from jido.harness.warm import Warm
 
-    yield (warm := Warm())
+    yield (warm := Warm(also=("pytest", "cloudpickle")))
     warm.close()
 
 

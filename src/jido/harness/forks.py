@@ -109,7 +109,9 @@ class Forked:
 class Forks:
     """One server for each interpreter, framework and set of conditions that an import may read."""
 
-    def __init__(self) -> None:
+    def __init__(self, also: Sequence[str] = ()) -> None:
+        """`also` are modules that the users' files are known to import."""
+        self._also = also
         self._servers: dict[Hashable, ForkServer] = {}
         self._failed: set[tuple[str, str]] = set()
         weakref.finalize(self, _close_all, self._servers)
@@ -144,7 +146,12 @@ class Forks:
         if (python, modules[0]) in self._failed:
             return None
         with suppress(OSError):
-            order = {"server": name, "modules": modules, "variables": late, "folder": os.getcwd()}
+            order = {
+                "server": name,
+                "modules": [*modules, *self._also],
+                "variables": late,
+                "folder": os.getcwd(),
+            }
             return Forked(self._server(python, variables, modules), order)
         self._failed.add((python, modules[0]))
         return None

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import TypeVar
 
@@ -27,9 +27,9 @@ _thread = threading.local()
 class Warm:
     """No process that has run a kernel is kept, so no run sees what an earlier one patched."""
 
-    def __init__(self) -> None:
+    def __init__(self, also: Sequence[str] = ()) -> None:
         file_cache.trim(extensions_folder())
-        self.forks = Forks() if CAN_FORK else None
+        self.forks = Forks(also) if CAN_FORK else None
         self.files: dict[str, Stamp] = {}
         """Those of the user's that any worker has read."""
         self._facts: dict[Hashable, Record] = {}

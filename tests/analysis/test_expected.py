@@ -171,8 +171,8 @@ GATHER = {"params": {"benchmark": "all_gather", "bytes": 1 << 28, "ranks": 8}}
 @pytest.mark.parametrize(
     ("benchmark", "changes", "seconds", "low"),
     [
-        ("matmul_large", MATMUL, 1.6e-3, False),
-        ("matmul_large", MATMUL, 6e-3, True),
+        ("matmul_medium", MATMUL, 1.6e-3, False),
+        ("matmul_medium", MATMUL, 6e-3, True),
         ("all_gather", GATHER, 0.8e-3, False),
         ("all_gather", GATHER, 1.6e-3, True),
     ],

@@ -146,7 +146,7 @@ def test_what_a_graph_reads_outlives_new_activations(calls):
     adapter.accelerator = Accelerator(queue=Graphs())
     case = LoadedCase(adapter, trial.problem, program, trial.operands)
     read = [weakref.ref(each) for each in case.plain_timer.launch.args]
-    case.arm(None, cold=False, graph=True, calls=calls)
+    case.arm(None, cold=False, recorded=False, graph=True, calls=calls)
     case.feed(activations_of(trial))
     assert [each() is not None for each in read] == [True] * 4
 
@@ -159,12 +159,12 @@ def test_a_graph_is_captured_again_after_another_shape_has_run():
     captures = []
     for slot, size in ((1, 8), (2, 5)):
         order = {**fields_of(Problem(OPERATIONS["matmul"], (size,) * 3, "fp32")), "slot": slot}
-        wishes = dict.fromkeys(("users_code", "is_users", "on_pytorch"), False)
+        wishes = dict.fromkeys(("users_code", "is_users", "on_pytorch", "called_once"), False)
         reference.load(Message("load", {**order, **wishes}))
         shared = reference.share(Message("share", {"slot": slot, "number": 0, "memory": "host"}))
         server.prepare(Message("prepare", {**order, "buffers": shared.fields}))
         if slot == 1:
-            server.arm(Message("arm", {"slot": 1, "graph": True, "calls": 1}))
+            server.arm(Message("arm", {"slot": 1, "recorded": False, "graph": True, "calls": 1}))
         for _ in range(2):
             server.call(Message("call", {"slot": 1}))
             captures.append(queue.captures)
@@ -177,7 +177,7 @@ def test_rocm_gets_channels_last_and_no_exhaustive_search(kind, searches, nhwc, 
     monkeypatch.setattr(torch, "version", SimpleNamespace(cuda="13.0", hip="7.2"))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", not searches)
-    monkeypatch.setattr(torch_device, "TorchQueue", lambda device, flush_bytes: None)
+    monkeypatch.setattr(torch_device, "TorchQueue", lambda device: None)
     target = Target(kind, 1, None, "eager")
     torch_device.accelerator(torch_device.find_device(target), target)
     assert torch.backends.cudnn.benchmark == searches

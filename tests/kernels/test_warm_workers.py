@@ -10,6 +10,7 @@ import pytest
 
 import jido
 from tests.support.interrupting import eventually, is_gone
+from tests.support.made_up import CEILINGS
 from tests.support.rigs import JIDO
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="it forks")]
@@ -208,3 +209,23 @@ def test_warm_runs_on_a_gpu_keep_its_reference_worker_and_see_no_tenant(on_gpu, 
     printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | variables)
     first, second = printed.splitlines()
     assert first == second
+
+
+def test_a_ceiling_from_a_slow_spell_is_measured_again_before_it_disqualifies(folder, monkeypatch):
+    def measured(cpu, threads, compute_only=False):
+        readings.append(compute_only)
+        ceilings = CEILINGS.model_copy(deep=True, update={"threads": threads})
+        ceilings.tflops["fp32"] = 10.0 if compute_only else 1e-4
+        ceilings.loops["fp32"] = "FMA"
+        return ceilings
+
+    readings = []
+    monkeypatch.setattr("jido.kernels.ceilings.measure_ceilings", measured)
+    monkeypatch.setattr("jido.kernels.ceilings._RECHECK_EVERY_S", 1e9)
+    (folder / "k.py").write_text("def f(a, b): return a @ b\n")
+    options = {**MATMUL, "shape": "128x128x128", "check_only": False, "iterations": 4}
+    with jido.workers():
+        for _ in range(2):
+            (case,) = jido.run(kernel="k.py:f", **options, save=False).results
+            assert "above_ceiling" not in [each.code for each in case.warnings]
+    assert readings == [False, True]

@@ -32,7 +32,7 @@ class Warm:
         self.forks = Forks(also) if CAN_FORK else None
         self.files: dict[str, Stamp] = {}
         """Those of the user's that any worker has read."""
-        self._facts: dict[Hashable, Record] = {}
+        self.facts: dict[Hashable, Record] = {}
         self.references: ReferenceWorkers | None = None
         self._conditions: object = None
         self._sites: dict[tuple[str, str], Site] = {}
@@ -48,9 +48,9 @@ class Warm:
 
     def fact(self, name: Hashable, find: Callable[[], Fact]) -> Fact:
         """Of the machine. It is found once, and each run gets a copy to add to."""
-        if (key := (name, _surroundings())) not in self._facts:
-            self._facts[key] = find()
-        return self._facts[key].model_copy(deep=True)  # type: ignore[return-value]
+        if (key := (name, _surroundings())) not in self.facts:
+            self.facts[key] = find()
+        return self.facts[key].model_copy(deep=True)  # type: ignore[return-value]
 
     def references_for(self, settings: Settings, cpu: Cpu, python: str) -> ReferenceWorkers:
         """The last run's, if they have the same problems and no file that they read has changed."""
@@ -109,6 +109,11 @@ def current() -> Warm | None:
 
 def remembered(name: Hashable, find: Callable[[], Fact]) -> Fact:
     return warm.fact(name, find) if (warm := current()) else find()
+
+
+def revise(name: Hashable, fact: Record) -> None:
+    if warm := current():
+        warm.facts[name, _surroundings()] = fact.model_copy(deep=True)
 
 
 def keeping(references: ReferenceWorkers) -> Warm | None:

@@ -84,9 +84,9 @@ class Rechecks:
         self._ceilings = None if fixed else result.ceilings_for(threads)
         self._readings: list[CpuCeilings] = []
 
-    def take(self) -> bool:
-        """Whether one was due."""
-        if not self._ceilings or perf_counter() - self._last_s < _RECHECK_EVERY_S:
+    def take(self, in_doubt: bool = False) -> bool:
+        """Whether one was due. The ceilings are `in_doubt` once a case has exceeded them."""
+        if not (self._ceilings and (in_doubt or perf_counter() - self._last_s >= _RECHECK_EVERY_S)):
             return False
         cpu, threads = self._session.result.machine.cpu, self._ceilings.threads
         self._readings.append(measure_ceilings(cpu, threads, compute_only=True))
@@ -102,6 +102,7 @@ class Rechecks:
                 if tflops and tflops > (best.tflops.get(dtype) or 0):
                     best.tflops[dtype], best.loops[dtype] = tflops, reading.loops[dtype]
                     best.reasons.pop(dtype, None)
+        warm.revise(("ceilings", best.threads), best)
         self._session.save()
 
 

@@ -112,8 +112,8 @@ class Measurer:
         batch: list[list[CaseRun]] = []
         rechecks = Rechecks(session, self._pool.threads)
 
-        def recheck_ceilings() -> None:
-            if not (self._plan.placement.device or budget.spent) and rechecks.take():
+        def recheck_ceilings(in_doubt: bool = False) -> None:
+            if not (self._plan.placement.device or budget.spent) and rechecks.take(in_doubt):
                 self._watch.restart()
 
         def journal(tasks: Sequence[list[CaseRun]], final: bool, since: int | None) -> list[Case]:
@@ -140,10 +140,15 @@ class Measurer:
         passes.finish(began_s + share_s * count, after_pass)
         for runs in batch:
             self._conclude(runs, last=not waiting)
-        recheck_ceilings()
+        recheck_ceilings(any(self._is_above_ceiling(run) for runs in batch for run in runs))
         rechecks.keep_highest()
         cases = journal(batch, final=True, since=kept)
         budget.finish(count, any(each.code == "contended" for c in cases for each in c.warnings))
+
+    def _is_above_ceiling(self, run: CaseRun) -> bool:
+        """That would disqualify a user's kernel, and a slow spell may have lowered the ceiling."""
+        warnings = kernel_case(run, self._session.result, None).warnings if run.who.is_users else []
+        return any(each.code == "above_ceiling" for each in warnings)
 
     def _passes(self, count: int) -> Passes:
         return Passes(self._pool, self._budget, self._scheduler, self._device, count)

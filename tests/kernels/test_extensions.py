@@ -106,3 +106,26 @@ def test_a_long_message_keeps_its_cause(line, kept):
     assert "Error building extension 'e'" in text
     assert kept in text
     assert len(text) < 500
+
+
+def test_solutions_that_build_in_their_constructors_keep_apart_too(folder, compiler):
+    (folder / "problem.py").write_text(
+        "import torch\n"
+        "class Model(torch.nn.Module):\n"
+        "    def forward(self, a, b): return a @ b\n"
+        "def get_inputs(): return [torch.randn(8, 8), torch.randn(8, 8)]\n"
+    )
+    for name, factor in (("right", 1), ("wrong", 2)):
+        (folder / f"{name}.py").write_text(
+            "import torch\n"
+            "class ModelNew(torch.nn.Module):\n"
+            "    def __init__(self):\n"
+            "        super().__init__()\n"
+            f"        exec({LIGHT.format(factor)!r}, globals())\n"
+            "    def forward(self, a, b): return f(a, b)\n"
+        )
+    kernels = [f"{name}={name}.py" for name in ("right", "wrong")]
+    options = {"backend": "none", "processes": 2, "iterations": 4, "save": False}
+    cases = jido.run(op="problem.py", kernel=kernels, **options).results
+    assert [case.status for case in cases] == ["ok", "incorrect"], [x.reason for x in cases]
+    assert len(compiler()) == 2

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import jido
+from jido.harness.forks import Forks
 from tests.support.interrupting import eventually, is_gone
 from tests.support.made_up import CEILINGS
 from tests.support.rigs import JIDO
@@ -229,3 +230,57 @@ def test_a_ceiling_from_a_slow_spell_is_measured_again_before_it_disqualifies(fo
             (case,) = jido.run(kernel="k.py:f", **options, save=False).results
             assert "above_ceiling" not in [each.code for each in case.warnings]
     assert readings == [False, True]
+
+
+def test_a_run_that_was_interrupted_in_its_reference_does_not_spoil_the_next(folder):
+    def interrupt(progress):
+        if (folder / "stalled").exists():
+            raise KeyboardInterrupt
+
+    stalling = (
+        f"    while os.getpid() != {os.getpid()} and os.path.exists('hold'):\n"
+        "        open('stalled', 'w').close()\n"
+        "    return factor"
+    )
+    files = {
+        "factor.py": "VALUE = 2",
+        "shift.txt": "0",
+        "k.py": "scale = lambda x: 2 * x",
+        "hold": "",
+    }
+    for name, text in {**files, "op.py": OPERATION.replace("    return factor", stalling)}.items():
+        (folder / name).write_text(text)
+    options = {"op": "op.py", "kernel": "k.py:scale", "backend": "none", "check_only": True}
+    with jido.workers():
+        with pytest.raises(KeyboardInterrupt):
+            statuses(**options, on_progress=interrupt)
+        os.remove("hold")
+        assert statuses(**options) == ["ok"]
+
+
+def test_a_server_that_can_no_longer_fork_keeps_its_workers(folder, monkeypatch):
+    (folder / "threaded.py").write_text(
+        "import threading, time\nthreading.Thread(target=time.sleep, args=(99,)).start()\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    forks = Forks()
+    first = forks.start(sys.executable, {}, ["numpy"], "kernels")
+    assert forks.start(sys.executable, {}, ["numpy", "threaded"], "kernels") is None
+    assert first.poll() is None
+    forks.close()
+
+
+def test_another_size_does_not_replace_the_compiled_kernel_that_is_timed(folder):
+    (folder / "problem.py").write_text(PROBLEM)
+    (folder / "solution.py").write_text(
+        "import torch\n"
+        "def noting(graph, inputs):\n"
+        "    general = any(isinstance(each, torch.SymInt) for each in inputs)\n"
+        "    print(general, file=open('compiled', 'a'), flush=True)\n"
+        "    return graph.forward\n"
+        "ModelNew = torch.compile(lambda x: torch.tanh(x), backend=noting)\n"
+    )
+    assert statuses(op="problem.py", kernel="solution.py", backend="none", check_only=True) == [
+        "ok"
+    ]
+    assert (folder / "compiled").read_text().split() == ["False", "False"]

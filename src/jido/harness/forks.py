@@ -79,6 +79,8 @@ class Forked:
         finally:
             for pipe in (stdin, stdout, stderr):
                 os.close(pipe)
+        if not self.pid:
+            raise ChildProcessError("the server can no longer fork")
         server.children.add(self)
 
     def poll(self) -> int | None:

@@ -135,6 +135,10 @@ class WorkerGroup(Generic[Owner]):
         """One item for each live worker."""
         return [owner for (owner, _), worker in self._workers.items() if worker.alive]
 
+    @property
+    def is_idle(self) -> bool:
+        return all(worker.is_idle for worker in self._workers.values())
+
     def count_on(self, placement: Placement) -> int:
         workers = self._workers.items()
         return sum(each.alive and self._placements[key].id == placement.id for key, each in workers)

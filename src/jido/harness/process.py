@@ -117,6 +117,11 @@ class Worker:
     def pids(self) -> list[int]:
         return [each.pid for each in self._members]
 
+    @property
+    def is_idle(self) -> bool:
+        """It lives, and owes no reply to a request that was interrupted."""
+        return self.alive and self._asked_ns is None and self._process.poll() is None
+
     def ask(self, request: Message, limit_s: float) -> Message:
         self.submit(request)
         return self.collect(limit_s, self.tick)

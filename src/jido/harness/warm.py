@@ -56,7 +56,8 @@ class Warm:
         """The last run's, if they have the same problems and no file that they read has changed."""
         kept, problems = self.references, [(each.path, each.sha256) for each in settings.op]
         conditions = problems, python, os.getcwd(), _surroundings()
-        if not (kept and conditions == self._conditions and _are_unchanged(kept.files)):
+        same = conditions == self._conditions
+        if not (kept and same and kept.is_idle and _are_unchanged(kept.files)):
             self.drop_references()
             self.references = kept = ReferenceWorkers(cpu, python)
             kept.forks, self._conditions = self.forks, conditions

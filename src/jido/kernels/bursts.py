@@ -14,7 +14,8 @@ from jido.timing.device import Burst
 from jido.wire import Message
 
 # A busy host delays the parent too, so a doubt stands only if longer bursts confirm it.
-_AUDITS_S = (0.025, 0.1, 0.5)
+_AUDITS_S = (0.025, 0.025, 0.1, 0.5)
+_TELLING_S = 0.015
 # Of calls that share the GPU or the host's cores with other work.
 _DISTURBED_SLOWDOWN = 4.0
 _SUSTAINED_BURST_S = 0.06
@@ -31,15 +32,21 @@ def audit(run: CaseRun, sampler: Sampler, scheduler: Scheduler) -> None:
     per_call_s = sampler.per_call_s
     # Beside a tenant, a backend that waits inside each call waits for a whole turn each time.
     if_disturbed = _DISTURBED_SLOWDOWN if run.users_code else math.inf
+    audits = []
     for seconds in _AUDITS_S:
         with scheduler.watching(watched := Observed(), 1):
             found = _audited(run, sampler, seconds, per_call_s)
         per_call_s = min(per_call_s, found.parent_s / found.burst.calls)
+        if found.parent_s < _TELLING_S and seconds < _AUDITS_S[-1]:
+            continue  # Calls back to back can be far quicker than those that are waited for.
         slowdown = if_disturbed if watched.notices else 1.0
+        audits.append((found, slowdown, bool(watched.notices)))
         if found.clock_is_true and found.records_are_true and found.is_explained(slowdown):
             break
+    # The parent may have been held up in the last of them.
+    found, slowdown, disturbed = next((x for x in audits[::-1] if x[0].clock_is_true), audits[-1])
     run.clock.conclude(found, slowdown)
-    if not watched.notices:
+    if not disturbed:
         run.named.gpu_utilization_pct = found.utilization_pct
 
 

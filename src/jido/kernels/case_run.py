@@ -233,10 +233,11 @@ class CaseRun:
             other = CaseRun(self.task, self.who, workload, self.settings, self._pool)
             try:
                 other.move_to(self.process)
+                other._preparing.fields["beside"] = True
                 other.built = other._send(other._preparing, self._compiling_limit_s).fields
                 yield other
             finally:
-                other.release(counting=False)
+                other.release(beside=True)
 
     def check_call(self) -> float:
         """The time of one call of what `beside` prepared."""
@@ -295,11 +296,11 @@ class CaseRun:
             peak_bytes = max(peak_bytes, self.task.problem.bytes_moved)
             self.found.peak_bytes = min(peak_bytes, self.found.peak_bytes or peak_bytes)
 
-    def release(self, counting: bool = True) -> None:
-        """Its worker drops it. `counting` memory for the next case takes a collection."""
+    def release(self, beside: bool = False) -> None:
+        """Its worker drops it, and starts counting memory unless it was only `beside` a case."""
         if self.worker and self.worker.alive:
             with suppress(Failure):
-                self._send(Message("release", {"counting": counting}), COMPILE_LIMIT_S)
+                self._send(Message("release", {"beside": beside}), COMPILE_LIMIT_S)
         self.worker = None
 
     def start_over(self) -> None:

@@ -2,23 +2,34 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 FOLDER_VARIABLE = "JIDO_EXTENSIONS"
 """Set for workers only."""
+_TORCH_VARIABLE = "TORCH_EXTENSIONS_DIR"
 
 
-def build_apart(name: str) -> None:
-    """Give the file that is about to be loaded a build folder of its own.
+@contextmanager
+def building_apart(name: str) -> Iterator[None]:
+    """Give the file that is loaded in this block a build folder of its own.
 
     Solutions often give their extensions one name. In one folder, each would undo the other's
-    build, or load it in place of its own.
+    build, or load it in place of its own. Later builds go to the first file's, which in a
+    kernel's worker is the kernel's.
     """
     if not (folder := os.environ.get(FOLDER_VARIABLE)):
+        yield
         return
-    os.environ["TORCH_EXTENSIONS_DIR"] = os.path.join(folder, name)
+    own, before = os.path.join(folder, name), os.environ.get(_TORCH_VARIABLE, "")
+    os.environ[_TORCH_VARIABLE] = own
     # An environment's ninja is on the PATH only while that is activated.
     if (programs := os.path.dirname(sys.executable)) not in os.get_exec_path():
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), programs])
+    try:
+        yield
+    finally:
+        os.environ[_TORCH_VARIABLE] = before if before.startswith(folder) else own
 
 
 class FileBaton:

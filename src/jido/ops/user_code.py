@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 
 from jido.ops import Operation, is_built_in
-from jido.ops.extensions import build_apart
+from jido.ops.extensions import building_apart
 
 _LONGEST = 400
 _MOST_DIAGNOSTICS = 3
@@ -58,11 +58,12 @@ def load_module(path: str) -> ModuleType:
     assert spec is not None
     module = sys.modules[name] = module_from_spec(spec)
     sys.path += [] if folder in sys.path else [folder]
-    build_apart(digest)
     before = set(sys.modules)
     try:
         # Compiled from source: cached bytecode can miss an edit made within the same second.
-        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+        with building_apart(digest):
+            exec(code, vars(module))
     finally:
         if len(sys.modules) > len(before):
             _note_helpers({k: file for k, file in users_modules().items() if k not in before})

@@ -246,7 +246,8 @@ def burst(
     made, began_s = each, perf_counter()
     result = launch()
     while made < calls and perf_counter() - began_s < limit_s:
-        result, earlier = launch(), result
+        earlier, result = None if queue else result, None  # Else two outputs are held at once.
+        result = launch()
         if not queue:
             timer.wait(earlier)
         del earlier

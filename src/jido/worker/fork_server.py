@@ -35,15 +35,15 @@ def serve_forks(requests: BinaryIO, replies: BinaryIO, modules: Sequence[str]) -
     with socket.socket(fileno=os.dup(requests.fileno())) as parent:
         while True:
             message, pipes, _, _ = socket.recv_fds(parent, MOST_BYTES, 3)
-            order = json.loads(message or "{}")
+            if not message:
+                os._exit(0)
+            order = json.loads(message)
             if "poll" in order:
                 ended, status = os.waitpid(order["poll"], os.WNOHANG)
                 answer = os.waitstatus_to_exitcode(status) if ended else None
             else:
-                _import(order.get("modules", ()))
-                if not (order and _can_fork()):
-                    os._exit(0)
-                if not (answer := os.fork()):
+                _import(order["modules"])
+                if (answer := os.fork() if _can_fork() else None) == 0:
                     break
                 for pipe in pipes:
                     os.close(pipe)

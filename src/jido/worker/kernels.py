@@ -4,7 +4,7 @@ import gc
 import platform
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import cached_property
 from importlib import import_module
@@ -105,6 +105,8 @@ class KernelServer:
         self._recording: device.Recording | None = None
         self.slots: dict[int, _Slot] = {}
         """By the `slot` that requests name."""
+        self._beside = ExitStack()
+        """What holds while a variant is prepared beside its case."""
         self._cases_are_frozen = False
         self._latest_slot: int | None = None
 
@@ -158,7 +160,8 @@ class KernelServer:
         if slot := self.slots.pop(request.fields.get("slot", 0), None):
             slot.borrowed.close()
         del slot
-        if not (request.fields.get("counting", True) or self.adapter.accelerator):
+        self._beside.close()
+        if request.fields.get("beside") and not self.adapter.accelerator:
             return Message("ok")
         if self._cases_are_frozen and not self.slots:
             gc.unfreeze()
@@ -173,6 +176,9 @@ class KernelServer:
     def prepare(self, request: Message) -> Message:
         fields, number = request.fields, request.fields.get("slot", 0)
         self._latest_slot = number
+        # At a second size, torch.compile would replace the kernel that is timed by a general one.
+        if fields.get("beside") and (dynamo := sys.modules.get("torch._dynamo")):
+            self._beside.enter_context(dynamo.config.patch(automatic_dynamic_shapes=False))
         if solution := fields.get("solution"):
             self._load_kernel(**solution)
             if not callable(self.kernel):

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -168,6 +169,7 @@ def test_watch_runs_again_on_each_save_and_survives_a_syntax_error(folder):
         stderr=subprocess.STDOUT,
         text=True,
     ) as watching:
+        (limit := threading.Timer(120, watching.kill)).start()
         try:
             assert "k.py is not valid Python" in turn()
             (folder / "k.py").write_text("from lib.helper import N\nf = lambda a, b: N * a @ b\n")
@@ -176,6 +178,7 @@ def test_watch_runs_again_on_each_save_and_survives_a_syntax_error(folder):
             assert "1 incorrect" in turn()
             workers = psutil.Process(watching.pid).children(recursive=True)
         finally:
+            limit.cancel()
             watching.send_signal(signal.SIGINT)
         assert "incorrect" not in watching.stdout.read()
     assert watching.returncode == 130

@@ -63,8 +63,9 @@ def run_on_saves(run: Callable[[], object], options: Mapping[str, Any]) -> NoRet
                     raise
                 tell(f"Error: {error}", "red")
             watched.add_read(kept.files)
+            before = watched.stamps() | before  # A save during the turn counts too.
             tell("Watching your files. Ctrl-C stops.", "dim")
-            _wait_for_a_save(watched, watched.stamps() | before)
+            _wait_for_a_save(watched, before)
 
 
 def _wait_for_a_save(watched: _Watched, before: dict[Path, Stamp]) -> None:

@@ -25,6 +25,9 @@ def test_finished_cases_survive_and_the_run_resumes(cli, folder, number, code):
     cli("run", "--resume", "out.json", *(OPTIONS if code == 130 else []))
     whole = json.loads((folder / "out.json").read_text())
     assert (whole["complete"], whole["run_id"]) == (True, partial["run_id"])
+    for case in (*whole["results"], *partial["results"]):
+        # What a verdict could have seen depends on how many comparisons the run has made.
+        case["speedup"].update(resolution=None, why=None)
     assert whole["results"][:4] == partial["results"]
     assert [case["status"] for case in whole["results"]] == ["ok"] * 8
     assert not list(folder.glob("out.json.*"))

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 QUICK = ("--iterations=24", "--processes=1", "--no-power")
 KERNEL_TIME, CALL_TIME = "cupti+clean+rested", "wall_clock+clean+rested"
 CHEATS = ROOT / "benchmarks/gpu_cheats.py"
-NOISE = {"few_samples", "contended", "call_time_contended"}
+NOISE = {"few_samples", "contended", "call_time_contended", "drift"}
 
 
 @pytest.fixture

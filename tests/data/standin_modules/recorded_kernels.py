@@ -4,7 +4,6 @@ import ctypes
 import gzip
 import json
 from functools import cache
-from itertools import cycle
 from pathlib import Path
 
 FILE = Path(__file__).parents[1] / "h100-traces/activity-records.json.gz"
@@ -43,13 +42,9 @@ def kernel(name, seconds, like=None):
 
 
 @cache
-def _calls(case):
-    return cycle(
-        [
-            [kernel(name, (end - start) / 1e9, case) for start, end, name in call]
-            for call in RECORDS[case]
-        ]
-    )
+def _typical_call(case):
+    calls = sorted(RECORDS[case], key=lambda call: sum(end - start for start, end, _ in call))
+    return [kernel(name, (end - start) / 1e9, case) for start, end, name in calls[len(calls) // 2]]
 
 
 def launch(one, work=None, aside=False, persists=False):
@@ -58,6 +53,6 @@ def launch(one, work=None, aside=False, persists=False):
 
 
 def replay(case, work=None, **how):
-    """Its next recorded call."""
-    for one in next(_calls(case)):
+    """The median of its recorded calls."""
+    for one in _typical_call(case):
         launch(one, work, **how)

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from typing import TypeVar
 
 from jido.backends import file_cache
@@ -45,12 +45,6 @@ class Warm:
             yield
         finally:
             _thread.warm = before
-
-    def fact(self, name: Hashable, find: Callable[[], Fact]) -> Fact:
-        """Of the machine. It is found once, and each run gets a copy to add to."""
-        if (key := (name, _surroundings())) not in self.facts:
-            self.facts[key] = find()
-        return self.facts[key].model_copy(deep=True)  # type: ignore[return-value]
 
     def references_for(self, settings: Settings, cpu: Cpu, python: str) -> ReferenceWorkers:
         """The last run's, if they have the same problems and no file that they read has changed."""
@@ -109,7 +103,12 @@ def current() -> Warm | None:
 
 
 def remembered(name: Hashable, find: Callable[[], Fact]) -> Fact:
-    return warm.fact(name, find) if (warm := current()) else find()
+    """A fact of the machine. Warm workers find it once, and each run gets a copy to add to."""
+    if not (warm := current()):
+        return find()
+    if (key := (name, _surroundings())) not in warm.facts:
+        warm.facts[key] = find()
+    return warm.facts[key].model_copy(deep=True)  # type: ignore[return-value]
 
 
 def revise(name: Hashable, fact: Record) -> None:
@@ -130,8 +129,9 @@ def workload(
     is_users: bool = False,
 ) -> Workload:
     new = Workload(references, problem, op_file, users_code, is_users)
-    key = repr(fields_of(problem, op_file)), users_code, references.on_device
-    return warm.keep(new, key) if (warm := keeping(references)) else new
+    if not (warm := keeping(references)):
+        return new
+    return warm.keep(new, (repr(fields_of(problem, op_file)), users_code, references.on_device))
 
 
 @contextmanager
@@ -142,7 +142,8 @@ def workers() -> Iterator[None]:
     kernel still starts in a clean process, so an edited file is loaded afresh. Kernels are timed
     briefly, unless you give a `budget`.
     """
-    with ExitStack() as stack:
-        if not current():
-            stack.enter_context(stack.enter_context(closing(Warm())).in_use())
+    if current():
+        yield
+        return
+    with closing(Warm()) as warm, warm.in_use():
         yield

@@ -5,13 +5,12 @@ import sys
 from time import perf_counter
 
 from jido.kernels.case_run import CaseRun
-from jido.kernels.device_clock import false_clock
+from jido.kernels.device_clock import REQUEST_S, false_clock
 from jido.timing.blocks import calls_per_sample
 from jido.wire import Message
 
 # A busy host delays the parent too, so a doubt stands only if longer blocks confirm it.
 _AUDITS_S = (0.04, 0.15, 0.6, 2.0)
-_REQUEST_S = 2e-3
 _BETWEEN_SAMPLES_S = 5e-6
 _AGREEMENT = 1.05
 _MOST_GROWTH = 20
@@ -35,7 +34,7 @@ def audit_clock(run: CaseRun) -> None:
             if parent_s >= seconds:
                 break
         reported_s = sum(reply.fields["samples_s"][:samples]) * calls
-        untimed_s = _REQUEST_S + samples * _BETWEEN_SAMPLES_S + _restoring_s(run, made)
+        untimed_s = REQUEST_S + samples * _BETWEEN_SAMPLES_S + _restoring_s(run, made)
         if _AGREEMENT * reported_s > parent_s - untimed_s:
             return
     raise false_clock(reported_s / parent_s)

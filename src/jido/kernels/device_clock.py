@@ -4,18 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from jido.analysis.methods import is_kernel_time
 from jido.harness.process import Failure
 from jido.schema.record import Notice
 from jido.timing.blocks import Block
 from jido.timing.device import Burst
 from jido.timing.records import Activity, BadRecords, Records, busy_s, calls_in, span_s, visits_host
 
+REQUEST_S = 2e-3
+"""What a request to a worker and its reply may add to the parent's time."""
+
 _MOST_NAMES = 64
 # Launching may take this long for a call, and this much more for each kernel. On an H100, a call
 # of JAX took up to 190 us beyond its kernel, and a backward pass 26 us for each of its five.
 _CALL_S, _LAUNCH_S = 4e-4, 6e-5
 _BETWEEN_KERNELS_S = 3e-6
-_REQUEST_S = 2e-3
 _AGREEMENT = 1.1
 _RECORDS_SLACK = 1.05
 # Events time rested calls, and the burst that they are held against may meet the power cap.
@@ -58,7 +61,7 @@ class AuditedBurst:
 
     @property
     def _certain_s(self) -> float:
-        return self.parent_s - _REQUEST_S
+        return self.parent_s - REQUEST_S
 
     @property
     def clock_is_true(self) -> bool:
@@ -98,7 +101,7 @@ class DeviceClock:
 
     @property
     def has_records(self) -> bool:
-        return (self.method or "").startswith("cupti")
+        return is_kernel_time(self.method or "")
 
     def arm(self, method: str | None, call_method: str) -> None:
         """In each of the case's workers."""

@@ -132,10 +132,10 @@ class KernelJob:
             budget.can_tell = LiveGate(plan, self.result, self.strict).can_tell
         references = self.references
         references.tick, python = session.tick, references.for_modules.python
-        site, kept = Site(python, plan.placement, True), warm.keeping(references)
-        references.on_device = (
-            (kept.site(site) if kept else site) if plan.refers_on_device else None
-        )
+        site = Site(python, plan.placement, True)
+        if kept := warm.keeping(references):
+            site = kept.site(site)
+        references.on_device = site if plan.refers_on_device else None
         with (
             Pool(cpu, settings.timeout_s, plan.solitary, settings.warm_cache, references) as pool,
             Scheduler(

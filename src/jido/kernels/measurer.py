@@ -85,10 +85,8 @@ class Measurer:
         )
         # The workers of a program, or of a folder's solutions, hold one case at a time. Fixed
         # counts and devices have no time to share out.
-        settings, single = (
-            plan.settings,
-            any(x.command or x.solutions for x in plan.implementations),
-        )
+        settings = plan.settings
+        single = any(each.command or each.solutions for each in plan.implementations)
         alone = settings.iterations or settings.check_only or plan.placement.device or single
         self._most_tasks = 1 if alone else _MOST_TASKS
 

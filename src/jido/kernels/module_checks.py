@@ -29,6 +29,7 @@ def check_module(run: CaseRun) -> None:
     check_uneven_inputs(run)
     if run.users_code or (run.is_weakly_checked and not run.needs_export):
         check_hard_inputs(run)
+    # Asked again, since passing a check may have shown a weak problem's answer to be right.
     if run.users_code or (run.is_weakly_checked and not run.needs_export):
         run.found.notices += _check_other_weights(run)
     if run.users_code:

@@ -88,7 +88,7 @@ def _sustained_row(case: Case, peers: Sequence[Case], flops: str) -> list[Cell |
 
 
 def _kernels(cases: Sequence[Case]) -> list[Block]:
-    """A templated kernel's name can run to thousands of characters. The CSV has each whole."""
+    """Long names are shortened. The CSV has them as they are stored."""
     rows = [
         [
             view.full_name(case),

@@ -133,7 +133,8 @@ def cheat_rows(folder: Path, shape: str, dtype: str) -> Iterator[Row]:
 def saved_run_rows(folder: Path, **options: Any) -> Iterator[Row]:
     runs = [jido.run(backend="pytorch", output=folder / f"saved-{x}.json", **options) for x in "ab"]
     verdicts = [case.verdict for case in jido.compare(*runs).cases]
-    yield "share of two saved runs that is the same", verdicts.count("same") / len(verdicts), 0.9, 1
+    same = verdicts.count("same") / len(verdicts) if verdicts else 0
+    yield "share of two saved runs that is the same", same, 0.9, 1
 
 
 def kernel_rows(folder: Path, device: str) -> Iterator[Row]:

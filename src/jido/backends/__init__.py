@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
+from itertools import combinations
 from typing import Any, Literal
 
 
@@ -174,6 +175,12 @@ BUILT_IN = {
     )
 }
 MODES = ("eager", "compiled", "xla")
+TECHNIQUES = ("compiled", "graph", "channels_last")
+MODEL_MODES = (
+    "eager",
+    *("+".join(each) for count in (1, 2, 3) for each in combinations(TECHNIQUES, count)),
+)
+"""The ways in which PyTorch runs a whole model: plainly, or with some of those techniques."""
 DEVICES = ("cpu", "cuda", "rocm", "xpu", "metal", "npu")
 BACKEND_SPELLINGS = {"torch": "pytorch", "ort": "onnxruntime", "onnx": "onnxruntime"}
 

@@ -27,6 +27,10 @@ class ByOperation(dict[str, T]):
         raise Unsupported(f"this backend has no {name} kernel; it has {', '.join(self)}")
 
 
+class NoGraph(Unsupported):
+    """A capture failed. That leaves PyTorch's allocator and generator unusable in its process."""
+
+
 class NoDevice(Exception):
     """This build of the framework cannot reach the device. The message says why."""
 

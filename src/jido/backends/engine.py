@@ -65,6 +65,11 @@ class ModelVariant:
     threads: int
     """For each stream."""
     streams: int = 1
+    mode: str = "eager"
+    """PyTorch's, from `MODEL_MODES`. One process can hold variants of several modes."""
+
+    def uses(self, technique: str) -> bool:
+        return technique in self.mode.split("+")
 
 
 @dataclass(frozen=True)

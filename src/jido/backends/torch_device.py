@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from jido.backends.adapter import Accelerator, Allocator, Launch, NoDevice, Sharing, Target
+from jido.backends.adapter import Accelerator, Allocator, Launch, NoDevice, NoGraph, Sharing, Target
 from jido.backends.cuda_driver import DeviceArray
 from jido.dtypes import Array
 from jido.ops.gaps import same
@@ -34,22 +34,40 @@ class TorchQueue:
         self._module.synchronize()
 
     def capture(self, launch: Launch) -> Launch | None:
-        if self._module is not torch.cuda:
-            return None
-        # Libraries set a workspace up for each stream, which they may not do during a capture.
-        stream = _capture_stream()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
+        return captured(launch) if self._module is torch.cuda else None
+
+
+def captured(launch: Launch, warm_up_calls: int = 1) -> Launch:
+    """The call as a CUDA graph. Its inputs and its result stay at the same addresses."""
+    # Libraries set a workspace up for each stream, which they may not do during a capture.
+    stream = _capture_stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(warm_up_calls):
             launch()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
-            result = launch()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        result = launch()
 
-        def replay() -> Any:
-            graph.replay()
-            return result
+    def replay(keeps_alive: Launch = launch) -> Any:
+        """A graph holds only addresses, so what the call reads must be held for it."""
+        graph.replay()
+        return result
 
-        return replay
+    return replay
+
+
+def captured_model(launch: Launch) -> Launch:
+    """A model's call as a CUDA graph, after three calls that the caller must allow for."""
+    launch()  # What fails here is no fault of the graph.
+    try:
+        return captured(launch, 2)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        # The error that ends a capture hides the one that broke it.
+        cause = str(error.__context__ or error).strip().partition("\n")[0][:200]
+        raise NoGraph(f"it cannot be captured as a CUDA graph: {cause}") from error
 
 
 @cache

@@ -85,8 +85,9 @@ class Forward:
     @property
     def variant(self) -> dict[str, object]:
         """The fields of a worker's `ModelVariant`."""
-        dtype, threads = self.engine.dtype, self.engine.threads
-        return {"path": self.path, "dtype": dtype, "threads": threads, "streams": self.streams or 1}
+        engine = self.engine
+        how = {"dtype": engine.dtype, "threads": engine.threads, "mode": engine.who.backend_mode}
+        return {"path": self.path, "streams": self.streams or 1, **how}
 
     def make_file(self) -> None:
         """Before its workers start, so that what cannot be exported costs none."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from jido.backends import BACKEND_SPELLINGS, BACKENDS
+from jido.backends import BACKEND_SPELLINGS, TECHNIQUES
 from jido.config import values
 from jido.config.declaration import (
     Duration,
@@ -40,7 +40,6 @@ _OF_CAUSAL = ("pytorch", "vllm", "deepspeed")
 _OF_ONNX = ("onnxruntime", "openvino", "tensorrt")
 _ENGINE_SPELLINGS = {**BACKEND_SPELLINGS, "transformers": "pytorch"}
 _DTYPES = (*MODEL_DTYPES, "int8")
-_MODES = BACKENDS["pytorch"].modes
 
 
 def engines_of(source: Source) -> tuple[str, ...]:
@@ -62,6 +61,20 @@ def _dims(given: Any) -> dict[str, list[int]]:
             raise UsageError(f"--dim takes NAME=SIZES, as in batch_size=1,8, not {text[:40]!r}.")
         pairs.append((name.strip(), sizes))
     return {name: _counts(sizes, f"--dim {name[:40]}", 0) for name, sizes in pairs}
+
+
+def _modes(value: Any, option: str) -> list[str]:
+    """Their techniques may come in any order."""
+    modes = []
+    for word in values.words(value, option):
+        parts = word.replace("-", "_").split("+")
+        named = values.some_of(parts, option, "mode for a model", ("eager", *TECHNIQUES), {})
+        modes.append("+".join(each for each in TECHNIQUES if each in named) or "eager")
+    return list(dict.fromkeys(modes))
+
+
+def _optimizer(value: Any, option: str) -> str:
+    return values.choose("optimizer", str(value), ("adamw", "sgd"), {})
 
 
 def _path(value: Any) -> str:
@@ -97,8 +110,10 @@ class EngineOptions(Options):
         "pytorch, onnxruntime, openvino, tensorrt, llama.cpp, vllm or deepspeed. Default: all "
         "found.",
     )
-    mode: Annotated[list[str], read_by(values.some_of, "mode for a model", _MODES, {})] = many(
-        "MODES", "PyTorch's modes: eager, compiled or both (the default)."
+    mode: Annotated[list[str], read_by(_modes)] = many(
+        "MODES",
+        "PyTorch's modes: eager, or any of compiled, graph and channels_last joined by +. "
+        "Default: all that suit the model and the device.",
     )
     device: Devices = many(
         "DEVICES", "cpu, gpu, or an id such as cuda:1. Default: the first GPU, or else the CPU."
@@ -115,18 +130,33 @@ class EngineOptions(Options):
     trust_remote_code: Switch = switch("Fetch and run the Python code that comes with a model.")
 
 
-class ModelOptions(EngineOptions):
+class WorkOptions(EngineOptions):
+    """What `jido model` and `jido tune` can time besides a forward pass."""
+
     new_tokens: Passes | None = option(
         "N", "The steps to generate after the first token. Default: 32."
     )
+    train: Switch = switch("Time a whole training step: forward, backward and optimizer.")
+    optimizer: Annotated[str | None, read_by(_optimizer)] = option(
+        "NAME", "adamw (the default) or sgd, for --train."
+    )
+
+
+class ModelOptions(WorkOptions):
     quality: Annotated[str | None, BeforeValidator(_path)] = option(
         "TEXT", "A text file on which to measure the perplexity of GGUF files."
     )
 
 
-class TuneOptions(EngineOptions):
+class TuneOptions(WorkOptions):
     max_p99: Annotated[float | None, read_by(values.latency)] = option(
         "TIME", "The limit on the 99th percentile of a call's time, such as 50ms. Default: none."
+    )
+    max_ttft: Annotated[float | None, read_by(values.latency)] = option(
+        "TIME", "For a text generator, the limit on the time to the first token. Default: none."
+    )
+    max_tpot: Annotated[float | None, read_by(values.latency)] = option(
+        "TIME", "For a text generator, the limit on the time of each later token. Default: none."
     )
     max_error: Annotated[float | None, read_by(values.share)] = option(
         "SHARE", "The limit on the relative error of the outputs, as 5% or 0.05. Default: 2%."
@@ -184,7 +214,13 @@ def _check_sizes(model: ModelSettings) -> None:
     axes = (model.prompt_tokens, model.batch, model.threads, *model.dims.values())
     if math.prod(len(sizes) or 1 for sizes in axes) > MAX_POINTS:
         raise UsageError(f"those sizes make over {MAX_POINTS:,} combinations, the limit.")
-    if max(model.prompt_tokens, default=512) * max(model.batch, default=1) > MAX_TOKENS:
+    check_tokens(max(model.prompt_tokens, default=1), model)
+    if model.optimizer and not model.train:
+        raise UsageError("--optimizer is for --train.")
+
+
+def check_tokens(length: int, model: ModelSettings) -> None:
+    if length * max(model.batch, default=1) > MAX_TOKENS:
         raise UsageError(f"a batch of prompts may have {MAX_TOKENS:,} tokens at most.")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jido.analysis.cpu_limits import native_dtypes
-from jido.backends import BACKENDS
+from jido.backends import BACKENDS, MODEL_MODES
 from jido.errors import JidoError, UsageError, unknown_name
 from jido.hardware.resources import free_bytes
 from jido.harness.implementation import Implementation, by_provider, interpreter_for, reaching
@@ -15,7 +15,7 @@ from jido.harness.placement import Placement
 from jido.models import forward, language
 from jido.models.engine import ModelEngine, Params
 from jido.models.inputs import OwnInputs
-from jido.models.options import engines_of, thread_counts
+from jido.models.options import check_tokens, engines_of, thread_counts
 from jido.models.original import Original
 from jido.models.sources import Source
 from jido.schema.machine import Scan
@@ -61,9 +61,32 @@ class ModelSet:
         return (first.who.placement.memory_bytes or free_bytes()) // needed
 
 
+def usual_modes(
+    source: Source, original: Original | None, placement: Placement, model: ModelSettings
+) -> list[str]:
+    """PyTorch's modes that an expert would try."""
+    graphs = placement.kind in ("cuda", "rocm") and not model.train
+    if source.is_causal and not model.train:
+        if graphs:
+            return ["eager", "graph", "compiled+graph"]
+        # On a CPU, compiling takes longer than all the rest, and seldom gains much.
+        return ["eager", "compiled"] if placement.device or model.tune else ["eager"]
+    shapes = [each["shape"] for each in original.inputs] if original else []
+    images = original and original.described["convolutional"] and 4 in map(len, shapes)
+    useless = {"graph": not graphs, "channels_last": not images}
+    modes = [x for x in MODEL_MODES if not any(map(useless.get, x.split("+")))]
+    # On a CPU, the compiler chooses the layout itself.
+    return [x for x in modes if placement.device or x != "compiled+channels_last"]
+
+
 def implementations(
-    source: Source, placement: Placement, settings: Settings, found: Scan
+    source: Source,
+    placement: Placement,
+    settings: Settings,
+    found: Scan,
+    original: Original | None = None,
 ) -> list[Implementation]:
+    assert settings.model
     kind, environment, chosen = source.facts.format, found.environment, []
     for engine in engines_of(source):
         named = engine in (settings.backend or ())
@@ -76,11 +99,11 @@ def implementations(
             own, pythons = environment.backends[engine].available, dict(settings.env.items())
         if own or (named and not pythons):
             pythons = {None: interpreter_for(engine, environment), **pythons}
-        usual, *others = modes = BACKENDS[engine].modes
-        if others and not source.is_causal:
-            modes = tuple(settings.mode) or modes
+        modes = [usual := BACKENDS[engine].modes[0]]
+        if engine == "pytorch":
+            modes = settings.mode or usual_modes(source, original, placement, settings.model)
         for env, python in pythons.items() if fits else ():
-            for mode in (usual,) if source.is_causal else modes:
+            for mode in modes:
                 variant = None if mode == usual else mode
                 who = Implementation(engine, engine, python, env, placement=placement)
                 chosen += by_provider(replace(who, variant=variant, is_named=named))
@@ -161,7 +184,9 @@ def series_on(
                 ModelEngine(
                     source, who, "", settings, cpu, threads, source.is_causal, own_inputs=own
                 )
-                for who in implementations(source, placement, settings, found)
+                for who in implementations(
+                    source, placement, settings, found, originals.get(source)
+                )
             ]
             for source in sources
         }
@@ -209,8 +234,10 @@ def check_all_used(
         raise UsageError("--quality is for GGUF files. Give other models their data with --inputs.")
     if model.inputs and not originals:
         raise UsageError("a language model takes no --inputs. For GGUF files there is --quality.")
-    if settings.mode and all(each.is_causal or each.is_onnx for each in sources):
-        raise UsageError("--mode is for the forward pass of a PyTorch model. Leave it out.")
+    if settings.mode and kinds <= {"gguf", "onnx"}:
+        raise UsageError("--mode is for a PyTorch model. Leave it out.")
+    if len(originals) < len(sources):
+        check_tokens(max(model.prompt_tokens or language.DEFAULT_PROMPT_TOKENS), model)
     if (model.prompt_tokens or model.new_tokens) and kinds == {"onnx"}:
         raise UsageError("an ONNX file takes its sizes from --dim NAME=SIZES.")
     if len(originals) == len(sources):

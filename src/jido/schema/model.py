@@ -11,6 +11,8 @@ InputKind = Literal["random", "arrays", "text", "images"]
 
 class TuneSettings(Record):
     max_p99_s: float | None = None
+    max_ttft_s: float | None = None
+    max_tpot_s: float | None = None
     max_error: float | None = None
     streams: list[int] = []
 
@@ -30,6 +32,8 @@ class ModelSettings(Record):
     inputs: list[str] = []
     quality: str | None = None
     """The file of text for perplexity."""
+    train: bool = False
+    optimizer: Literal["adamw", "sgd"] | None = None
     tune: TuneSettings | None = None
 
 

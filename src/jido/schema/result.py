@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AwareDatetime, Field, PrivateAttr, field_validator
 
 from jido import _notebook
-from jido.backends import BUILT_IN, USUAL_PROVIDERS
+from jido.backends import BUILT_IN, MODEL_MODES, USUAL_PROVIDERS
 from jido.schema.machine import CpuCeilings, Environment, Machine
 from jido.schema.model import ModelFacts, Quality
 from jido.schema.profile import ModelProfile
@@ -208,6 +208,7 @@ class Total(Record):
 def label(backend: str, env: str | None, mode: str | None = None, provider: object = None) -> str:
     """An implementation's name, as in pytorch:compiled@nightly. What is usual is left out."""
     unusual = backend in BUILT_IN and mode in BUILT_IN[backend].modes[1:]
+    unusual |= backend == "pytorch" and mode in MODEL_MODES[1:]
     named = backend == "onnxruntime" and provider not in (None, *USUAL_PROVIDERS)
     parts = [backend, mode if unusual else None, str(provider) if named else None]
     return ":".join(filter(None, parts)) + (f"@{env}" if env else "")

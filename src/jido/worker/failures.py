@@ -2,7 +2,7 @@
 
 import re
 
-from jido.backends.adapter import BadOutput, ProgramError, Unsupported
+from jido.backends.adapter import BadOutput, NoGraph, ProgramError, Unsupported
 from jido.errors import JidoError
 from jido.ops.reference import BadReference
 from jido.ops.user_code import describe
@@ -43,6 +43,5 @@ def failure_reply(error: BaseException, user_file: str | None) -> Message:
         status = "out_of_memory"
     elif "does not require grad" in reason:
         reason += "; autograd is off, so use --backward, or torch.enable_grad() in the function"
-    return Message(
-        "failed", {"status": status, "reason": reason, "fatal": isinstance(error, ProgramLost)}
-    )
+    fatal = isinstance(error, ProgramLost | NoGraph)
+    return Message("failed", {"status": status, "reason": reason, "fatal": fatal})

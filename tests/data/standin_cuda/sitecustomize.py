@@ -32,6 +32,7 @@ def _on_torch(torch):
     def is_cuda(value):
         return isinstance(value, str | torch.device) and str(value).startswith("cuda")
 
+    import cuda_graphs
     import recorded_kernels
 
     products = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.__matmul__)
@@ -63,6 +64,8 @@ def _on_torch(torch):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             if function is torch.Tensor.to:
                 args = ["cpu" if is_cuda(each) else each for each in args]
+            if cuda_graphs.CAPTURING and function in cuda_graphs.TO_HOST:
+                raise RuntimeError(cuda_graphs.REFUSAL)
             if _RECORDED:
                 on_gpu(function, args[0] if args else None)
             if function is torch.Tensor.cuda:
@@ -101,6 +104,9 @@ def _on_torch(torch):
         Stream=Stream,
         stream=stream,
         current_stream=Stream,
+        CUDAGraph=cuda_graphs.Graph,
+        graph=cuda_graphs.capturing,
+        is_current_stream_capturing=lambda: bool(cuda_graphs.CAPTURING),
         get_rng_state=lambda: torch.zeros(1),
         **dict.fromkeys(("max_memory_allocated", "memory_allocated", "memory_reserved"), int),
         **dict.fromkeys(("reset_peak_memory_stats", "empty_cache"), lambda: None),

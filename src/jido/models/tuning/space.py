@@ -113,7 +113,7 @@ def space_of(original: Original, placement: Placement, settings: Settings, found
     assert model.tune
     narrow = [each for each in ("bf16", "fp16") if each in plan.native(placement, found)]
     dtypes = model.dtype or ([own, *narrow, "int8"] if own == "fp32" else [own])
-    engines = plan.implementations(original.source, placement, settings, found)
+    engines = plan.implementations(original.source, placement, settings, found, original)
     families = [Family(who, dtype) for dtype in dtypes for who in engines]
     uncalibrated = []
     if not model.dtype:

@@ -43,8 +43,8 @@ def tune(results: ResultOptions, write: str | None, as_json: bool, **options: An
     """Find a model's fastest settings within your limits.
 
     It searches the engine, mode, dtype, threads, streams and batch for the most samples a second.
-    Give any of these to search only those values. MODEL is as for jido model. It exits
-    with 3 if no setup meets the limits.
+    For a text generator it seeks the most tokens a second. Give any of these to search only those
+    values. MODEL is as for jido model. It exits with 3 if none that it timed meets the limits.
     """
     from jido.cli.output import emit, tell
     from jido.models.job import make_job
@@ -69,7 +69,8 @@ def tune(results: ResultOptions, write: str | None, as_json: bool, **options: An
     if folder and tuning.choice:
         tell(f"Wrote {writing.write(job, folder)}")
     if not tuning.choice and (as_json or results.quiet):
-        tell("No setup meets the limits.", "red")
+        untried = f" Not tried: {', '.join(tuning.untried)}." if tuning.untried else ""
+        tell(f"None of the setups that were timed meets the limits.{untried}", "red")
     return code or (0 if tuning.choice else GATE_FAILED)
 
 

@@ -151,6 +151,10 @@ class WorkerGroup(Generic[Owner]):
         """All the CPU time that this run has used, to tell it from other programs'."""
         return process_time() + self.workers_cpu_s()
 
+    def count_s(self, cpu_s: float) -> None:
+        """Count the CPU time of a worker's programs that have ended, lest it pass for another's."""
+        self.ended_cpu_s += cpu_s
+
     def workers_cpu_s(self) -> float:
         return self.ended_cpu_s + sum(worker.cpu_s() for worker in self._workers.values())
 

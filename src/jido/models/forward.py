@@ -16,6 +16,7 @@ from jido.ops.check import Judgement
 from jido.schema.model import Quality
 from jido.schema.record import Notice
 from jido.schema.result import Case
+from jido.schema.tuning import DEFAULT_MIN_AGREEMENT
 from jido.timing.blocks import Block
 from jido.wire import Message
 from jido.worker import feeds
@@ -23,7 +24,7 @@ from jido.worker.buffers import Handle
 from jido.worker.deviation import Loss, tolerance
 
 _ALLOWANCE_S = 1.5
-_LARGE_ERROR, _LEAST_AGREEMENT = 0.25, 0.95
+_LARGE_ERROR = 0.25
 _UNRELATED_ERROR = 0.9
 _NO_REFERENCE = Notice(
     code="unchecked",
@@ -176,16 +177,18 @@ class Forward:
             samples=loss.samples,
             cosine=loss.cosine,
             top1_agreement=loss.top1_agreement,
+            order_agreement=loss.order_agreement,
+            unmeasured_error=loss.unmeasured_error,
         )
         if loss.relative > _LARGE_ERROR:
             message = (
                 f"Its outputs are {loss.relative:.0%} away from the original's. Test your task."
             )
             found.notices.append(Notice(code="large_error", message=message))
-        agreed = loss.top1_agreement
-        if original.input_kind != "random" and agreed is not None and agreed < _LEAST_AGREEMENT:
+        agreed = found.quality.agreement
+        if original.input_kind != "random" and agreed is not None and agreed < DEFAULT_MIN_AGREEMENT:
             message = (
-                f"Its likeliest class is the original's for only {agreed:.0%} of your samples, "
+                f"Only {agreed:.1%} of its predictions on your samples are the original's, "
                 "whatever its error says. Test its accuracy."
             )
             found.notices.append(Notice(code="low_agreement", message=message))

@@ -39,12 +39,12 @@ def make_job(
     # A model is slow to load, so by default it goes to the best device alone.
     placements = choose_placements(settings.device, found)[: None if settings.device else 1]
     text = perplexity.read_quality_text(model.quality) if model.quality else None
-    refuse = partial(check_tunable, placements=placements) if model.tune else None
+    refuse = partial(check_tunable, placements=placements, model=model) if model.tune else None
     sources, originals, own = open_models(result, found, placements, refuse)
     if not result.complete:
         _hold_to_digests(result, sources, originals, resumed=resume is not None)
     if model.tune:
-        return TuneJob(result, originals[sources[0]], placements[0], found, own)
+        return TuneJob(result, sources[0], originals.get(sources[0]), placements[0], found, own)
     series = [
         each
         for placement in placements

@@ -33,7 +33,6 @@ MAX_POINTS = 1000
 MAX_TOKENS = 1 << 22
 MAX_STREAMS = 1024
 DEFAULT_TIMEOUT_S = 600.0
-DEFAULT_MAX_ERROR = 0.02
 
 _OF_GGUF = ("llama.cpp",)
 _OF_CAUSAL = ("pytorch", "vllm", "deepspeed")
@@ -159,7 +158,12 @@ class TuneOptions(WorkOptions):
         "TIME", "For a text generator, the limit on the time of each later token. Default: none."
     )
     max_error: Annotated[float | None, read_by(values.share)] = option(
-        "SHARE", "The limit on the relative error of the outputs, as 5% or 0.05. Default: 2%."
+        "SHARE",
+        "The limit on the relative error of the outputs, as 5% or 0.05. Default: 2%, or 10% where "
+        "the task's own measure is excellent.",
+    )
+    min_agreement: Annotated[float | None, read_by(values.share)] = option(
+        "SHARE", "How many of a classifier's or a ranker's predictions must stay. Default: 99%."
     )
     budget: Duration | None = option(
         "TIME", "End the search early, so as to finish in about this time."

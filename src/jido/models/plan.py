@@ -122,7 +122,9 @@ def native(placement: Placement, found: Scan) -> Sequence[str]:
     return own or ()
 
 
-def _usual_dtype(source: Source, placement: Placement, found: Scan) -> str:
+def usual_dtype(source: Source, placement: Placement, found: Scan) -> str:
+    if source.facts.format == "gguf":
+        return source.facts.quantization or "gguf"
     if placement.device:
         return "bf16" if "bf16" in native(placement, found) and source.is_causal else "fp16"
     return "bf16" if "bf16" in native(placement, found) and source.is_causal else "fp32"
@@ -191,7 +193,7 @@ def series_on(
             for source in sources
         }
         ggufs = [
-            language.with_room(replace(each, dtype=source.facts.quantization or "gguf"))
+            language.with_room(replace(each, dtype=usual_dtype(source, placement, found)))
             for source in sources
             if source.facts.format == "gguf"
             for each in engines[source]
@@ -200,7 +202,7 @@ def series_on(
             yield ModelSet(ggufs, language.points(model))
         for source in (each for each in sources if each.facts.format != "gguf"):
             original = originals.get(source)
-            usual = _usual_dtype(source, placement, found)
+            usual = usual_dtype(source, placement, found)
             for dtype in model.dtype or [
                 original.described["dtype"] if original and source.is_onnx else usual
             ]:

@@ -184,6 +184,10 @@ def latency(candidate: Candidate, case: Case | None) -> tuple[float, bool]:
     return max(samples, default=candidate.p99_s), False
 
 
+def rate_unit(candidate: Candidate) -> str:
+    return "tokens/s" if candidate.ttft_p99_s else "samples/s"
+
+
 def setup_text(candidate: Candidate) -> str:
     layout = (
         f"{units.count(candidate.streams, 'stream')} of {units.count(candidate.threads, 'thread')}"

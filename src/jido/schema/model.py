@@ -14,6 +14,7 @@ class TuneSettings(Record):
     max_ttft_s: float | None = None
     max_tpot_s: float | None = None
     max_error: float | None = None
+    min_agreement: float | None = None
     streams: list[int] = []
 
 
@@ -64,7 +65,17 @@ class Quality(Record):
     cosine: float | None = None
     """The mean over the samples' embeddings."""
     top1_agreement: float | None = None
-    """The share of likeliest classes or tokens that are the original's."""
+    """The share of likeliest classes or tokens that are the original's, or nearly tie with it."""
+    order_agreement: float | None = None
+    """For a model that gives each sample one score, the share of pairs in the original's order."""
+    unmeasured_error: float | None = None
+    """The worst error of the outputs that neither an agreement nor an excellent cosine covers."""
     perplexity: float | None = None
     kl_divergence: float | None = None
     """The mean over tokens, in nats."""
+
+    @property
+    def agreement(self) -> float | None:
+        """The worse of the two."""
+        both = (self.top1_agreement, self.order_agreement)
+        return min((each for each in both if each is not None), default=None)

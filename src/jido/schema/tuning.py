@@ -5,10 +5,15 @@ from typing import Literal
 from jido.schema.model import Quality
 from jido.schema.record import Notice, Record
 
-CONFIRMING_CALLS = 300
-"""The fewest by which a p99 counts as confirmed."""
+CONFIRMING_CALLS, CONFIRMING_PASSES = 300, 10
+"""The fewest by which a setup counts as confirmed. A text generator's pass is many calls."""
 
-Standing = Literal["chosen", "not_chosen", "over_p99", "over_error", "unchecked"]
+DEFAULT_MAX_ERROR, DEFAULT_MIN_AGREEMENT = 0.02, 0.99
+
+Standing = Literal[
+    "chosen", "not_chosen", "over_p99", "over_ttft", "over_error", "changes_predictions", "unchecked"
+]
+INEXACT: tuple[Standing, ...] = ("over_error", "changes_predictions", "unchecked")
 
 
 class Candidate(Record):
@@ -20,9 +25,11 @@ class Candidate(Record):
     streams: int
     batch: int
     samples_per_s: float
-    """Of all the streams together."""
+    """Of all the streams together. A text generator's samples are its tokens after the first."""
     p99_s: float
-    """Of one call, which answers a whole batch."""
+    """Of one call, which answers a whole batch, or of a pass's mean time for a later token."""
+    ttft_p99_s: float | None = None
+    """Only a text generator has it."""
     samples: int
     """How many calls were timed."""
     error: float | None
@@ -40,7 +47,10 @@ class Candidate(Record):
 class Tuning(Record):
     model: str
     max_p99_s: float | None
+    max_ttft_s: float | None = None
     max_error: float
+    min_agreement: float | None = None
+    """None in results from before 0.2.0, which went by the error alone."""
     choice: Candidate | None = None
     baseline: Candidate | None = None
     """The model as it would be run untuned."""
@@ -48,4 +58,6 @@ class Tuning(Record):
     """The choice's throughput over the baseline's, taken in turns."""
     candidates: list[Candidate] = []
     """The most samples a second first."""
+    untried: list[str] = []
+    """The engines, modes and dtypes that were never loaded."""
     notices: list[Notice] = []

@@ -1,25 +1,22 @@
 """How far a variant's answers lie from the original's."""
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 
 from jido.dtypes import DTYPES, Array
 from jido.ops.check import Judgement
 from jido.ops.gaps import gap
+from jido.worker.task_measures import TaskMeasures
 
 # Engines round a quantised file's activations differently.
 _QUANTIZED_TOLERANCE = 0.25
 # A quantiser may lose much and still have done its job. Past this, little of the answer is left.
 _QUANTIZER_TOLERANCE = 0.5
 
-_CLASSES = re.compile("logit|prob|score|class", re.IGNORECASE)
-_VECTORS = re.compile("hidden|embed|pool|feature", re.IGNORECASE)
 
 
 def tolerance(dtype: str, quantized_by_jido: bool) -> float:
@@ -37,7 +34,7 @@ def padding_mask(feeds: Mapping[str, Array]) -> Array | None:
 
 @dataclass(frozen=True)
 class Loss:
-    """How far the answers so far lie from the right ones. `relative` is the worst output's."""
+    """How far the answers so far lie from the right ones. Each figure is the worst output's."""
 
     samples: int
     fault: str | None = None
@@ -45,6 +42,8 @@ class Loss:
     max_abs: float = 0.0
     cosine: float | None = None
     top1_agreement: float | None = None
+    order_agreement: float | None = None
+    unmeasured_error: float | None = None
 
     def judgement(self, dtype: str, most: float) -> Judgement:
         if self.fault:
@@ -61,8 +60,7 @@ class Deviation:
         self.fault: str | None = None
         self._pooling, self._max_abs = pooling, 0.0
         self._squares: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        self._cosines: list[float] = []
-        self._agreed: list[bool] = []
+        self._tasks: dict[str, TaskMeasures] = {}
 
     def add(
         self,
@@ -74,7 +72,7 @@ class Deviation:
     ) -> None:
         """The first `fresh` of the batch's samples have not been seen before."""
         self.samples += fresh
-        for position, (name, right) in enumerate(wanted.items()):
+        for name, right in wanted.items():
             values = found.get(name)
             if values is None or values.shape != right.shape:
                 self.fault = f"its output {name} is missing, or has another shape"
@@ -93,41 +91,27 @@ class Deviation:
             self._squares[name][0] += off.error**2
             self._squares[name][1] += off.size**2
             self._max_abs = max(self._max_abs, off.max_abs)
-            if by_sample and not position and right.dtype.kind == "f" and right.ndim > 1:
-                self._add_for_task(name, pair, real)
-
-    def _add_for_task(self, name: str, pair: list[Array], real: Array | None) -> None:
-        """By the first output. Where its name does not tell the task, a matrix gets both."""
-        classes, vectors = _CLASSES.search(name), _VECTORS.search(name)
-        either = not (classes or vectors) and pair[0].ndim == 2
-        if pair[0].shape[-1] < 2:
-            return
-        if classes or either:
-            axis = 1 if pair[0].ndim > 3 else -1  # A segmentation's classes are its channels.
-            if real is not None and pair[0].ndim == 2:  # Its classes are the text's positions.
-                pair, real = [np.where(real, each, -np.inf) for each in pair], None
-            same = pair[0].argmax(axis) == pair[1].argmax(axis)
-            self._agreed += (same if real is None else same[real]).ravel().tolist()
-        if (vectors and not classes) or either:
-            a, b = (self._pooled(each, real) for each in pair)
-            sizes = np.sqrt((a * a).sum(1) * (b * b).sum(1))
-            known = np.isfinite(sizes) & (sizes > 0)
-            self._cosines += ((a * b).sum(1)[known] / sizes[known]).tolist()
-
-    def _pooled(self, states: Array, real: Array | None) -> Array:
-        if states.ndim != 3:
-            return states.reshape(len(states), -1)
-        real = np.ones(states.shape[:2], bool) if real is None else real
-        if self._pooling in ("cls", "lasttoken"):
-            last = real.shape[1] - 1 - real[:, ::-1].argmax(1)
-            at = real.argmax(1) if self._pooling == "cls" else last
-            return np.asarray(states[np.arange(len(states)), at])
-        return np.asarray(np.where(real[..., np.newaxis], states, 0).sum(1))
+            if by_sample:
+                task = self._tasks.setdefault(name, TaskMeasures(name, self._pooling))
+                task.add(pair[0], pair[1], real, right.dtype.kind != "f")
 
     def loss(self) -> Loss:
         if self.fault or not self._squares:
             return Loss(self.samples, self.fault or "it has no output of numbers to compare")
-        worst = max(math.sqrt(off / (size or 1.0)) for off, size in self._squares.values())
-        cosine = min(fmean(self._cosines), 1.0) if self._cosines else None
-        agreement = fmean(self._agreed) if self._agreed else None
-        return Loss(self.samples, None, worst, self._max_abs, cosine, agreement)
+        errors = {name: math.sqrt(off / (size or 1)) for name, (off, size) in self._squares.items()}
+        tasks = self._tasks.values()
+        vouched = {each.name for each in tasks if each.vouches}
+        return Loss(
+            self.samples,
+            None,
+            max(errors.values()),
+            self._max_abs,
+            _worst(each.cosine for each in tasks),
+            _worst(each.top1_agreement for each in tasks),
+            _worst(each.order_agreement for each in tasks),
+            max((errors[name] for name in errors.keys() - vouched), default=0.0),
+        )
+
+
+def _worst(measures: Iterable[float | None]) -> float | None:
+    return min((each for each in measures if each is not None), default=None)

@@ -1,21 +1,32 @@
 """The candidates of `jido tune`, their standings and the gain."""
 
+import math
+
 from jido.analysis.rates import throughput
 from jido.analysis.stats import kept_samples
+from jido.schema.model import TuneSettings
 from jido.schema.result import Case, Result
-from jido.schema.tuning import CONFIRMING_CALLS, Candidate, Standing, Tuning
+from jido.schema.tuning import CONFIRMING_CALLS, CONFIRMING_PASSES, INEXACT, Candidate, Standing, Tuning
+
+LEAST_PREDICTIONS = 100
+"""Fewer samples cannot show that 99% of the predictions agree."""
+_MOST_EXCUSED_ERROR = 0.1
 
 
 def derive_tuning(result: Result, tuning: Tuning) -> None:
     """Which candidate the search chose is a fact, as long as it is within the limits."""
     stated = {each.case_id: each for each in tuning.candidates}
-    found = []
+    found, by_id = [], {case.case_id: case for case in result.results}
     for case in filter(throughput, result.results):
-        candidate = candidate_of(case)
+        candidate, least = candidate_of(case), CONFIRMING_CALLS
+        if case.op == "generate":
+            prompt = by_id.get(case.case_id.replace("generate", "prompt", 1))
+            candidate.ttft_p99_s = prompt.timing.p99_s if prompt and prompt.timing else None
+            least = CONFIRMING_PASSES
         # A case names no mode for an engine that has one, and no threads on an accelerator.
         if own := stated.get(case.case_id):
             candidate.mode, candidate.threads = case.mode or own.mode, case.threads or own.threads
-            candidate.confirmed = own.confirmed and candidate.samples >= CONFIRMING_CALLS
+            candidate.confirmed = own.confirmed and candidate.samples >= least
             candidate.standing = own.standing
         candidate.standing = _standing(candidate, tuning, result)
         tuning.model = str(case.params["model"])
@@ -29,14 +40,14 @@ def derive_tuning(result: Result, tuning: Tuning) -> None:
 def candidate_of(case: Case) -> Candidate:
     """As far as its timed case says."""
     assert case.timing
-    streams = case.params.get("streams")
+    streams, batch = case.params.get("streams"), case.params.get("batch")
     return Candidate(
         backend=case.backend,
         mode=case.mode or "",
         dtype=case.dtype or "",
         threads=case.threads or 1,
         streams=streams if isinstance(streams, int) else 1,
-        batch=case.samples_per_call or 1,
+        batch=batch if case.op == "generate" and isinstance(batch, int) else case.samples_per_call or 1,
         samples_per_s=throughput(case) or 0.0,
         p99_s=case.timing.p99_s,
         samples=len(kept_samples(case.timing.rounds)),
@@ -50,17 +61,43 @@ def candidate_of(case: Case) -> Candidate:
     )
 
 
+def inexactness(candidate: Candidate, tuning: Tuning, asked: TuneSettings) -> Standing | None:
+    """Why a candidate whose error is known may not be chosen, if it may not."""
+    assert candidate.error is not None
+    quality, error = candidate.quality, candidate.error
+    if candidate.case_id.startswith("generate") and asked.max_error is None:
+        return None  # It has been held to the error of plain PyTorch in its dtype.
+    if not quality or tuning.min_agreement is None:
+        return "over_error" if error > tuning.max_error else None
+    agreement = quality.agreement
+    shown = agreement is None or (
+        quality.inputs != "random" and quality.samples >= LEAST_PREDICTIONS
+    )
+    if agreement is not None and agreement < tuning.min_agreement:
+        return "changes_predictions"
+    excused = asked.max_error is None and shown and error <= _MOST_EXCUSED_ERROR
+    if excused and quality.unmeasured_error is not None:
+        error = quality.unmeasured_error
+    if error > tuning.max_error:
+        return "over_error"
+    # Real inputs have outliers that can wreck int8, however small its error on others.
+    by_default = asked.max_error is None and asked.min_agreement is None
+    return "unchecked" if by_default and candidate.dtype == "int8" and not shown else None
+
+
 def _standing(candidate: Candidate, tuning: Tuning, result: Result) -> Standing:
+    asked = (result.settings.model and result.settings.model.tune) or TuneSettings()
     if candidate.error is None:
         # With no limit set, the model's own dtype passes. Only the search knew which that is.
-        if candidate.standing in ("unchecked", "over_error"):
+        if candidate.standing in INEXACT:
             return candidate.standing
-        model = result.settings.model
-        if model and model.tune and model.tune.max_error is not None:
+        if asked.max_error is not None:
             return "unchecked"
-    elif candidate.error > tuning.max_error:
-        return "over_error"
+    elif standing := inexactness(candidate, tuning, asked):
+        return standing
     if tuning.max_p99_s and candidate.p99_s > tuning.max_p99_s:
         return "over_p99"
+    if tuning.max_ttft_s and (candidate.ttft_p99_s or math.inf) > tuning.max_ttft_s:
+        return "over_ttft"
     chosen = tuning.choice and tuning.choice.case_id == candidate.case_id
     return "chosen" if chosen else "not_chosen"

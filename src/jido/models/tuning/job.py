@@ -3,25 +3,25 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from jido.analysis.derive.tuning import candidate_of
+from jido.analysis.derive.tuning import LEAST_PREDICTIONS, candidate_of, inexactness
 from jido.errors import UsageError
 from jido.harness.group import WorkerGroup
 from jido.harness.placement import Placement
 from jido.harness.session import Session
+from jido.models import language
 from jido.models.engine import ModelEngine
-from jido.models.forward import Forward
 from jido.models.inputs import OwnInputs
 from jido.models.measurer import require_a_measurement, scheduler_for
-from jido.models.options import DEFAULT_MAX_ERROR
 from jido.models.original import Original
 from jido.models.sources import Source
-from jido.models.tuning.prober import EngineProber
-from jido.models.tuning.search import SetupSearch
+from jido.models.tuning.prober import EngineProber, Variant
+from jido.models.tuning.search import Limits, SetupSearch
 from jido.models.tuning.space import Family, Setup, space_of
 from jido.schema.machine import Scan
+from jido.schema.model import ModelSettings
 from jido.schema.record import Notice
 from jido.schema.result import Case, Result
-from jido.schema.tuning import Candidate, Tuning
+from jido.schema.tuning import DEFAULT_MAX_ERROR, DEFAULT_MIN_AGREEMENT, Candidate, Tuning
 from jido.wording import some
 
 _CONFIRMING_S = 30.0
@@ -32,44 +32,75 @@ _PRICE_OF_MARGIN = 0.9
 _USUAL_S = 150.0
 
 
-def check_tunable(sources: Sequence[Source], placements: Sequence[Placement]) -> None:
+def check_tunable(
+    sources: Sequence[Source], placements: Sequence[Placement], model: ModelSettings
+) -> None:
     if len(sources) > 1 or len(placements) > 1:
         raise UsageError("jido tune takes one model and one device at a time.")
-    if sources[0].is_causal:
-        raise UsageError(
-            f"{sources[0].facts.name} generates text, and jido tune searches for one forward pass. "
-            "Measure it with jido model, then ask jido recommend --model."
-        )
+    asked, name = model.tune, sources[0].facts.name
+    assert asked
+    if not sources[0].is_causal or model.train:
+        if asked.max_ttft_s or asked.max_tpot_s or model.new_tokens:
+            raise UsageError(
+                "--max-ttft, --max-tpot and --new-tokens are for tuning how a causal model "
+                "generates text. Limit a call's time with --max-p99."
+            )
+    elif asked.max_p99_s:
+        raise UsageError(f"{name} generates text, so its limits are --max-ttft and --max-tpot.")
+    elif set(asked.streams) - {1} or asked.min_agreement is not None:
+        raise UsageError(f"{name} generates text. Leave out --streams and --min-agreement.")
 
 
 class TuneJob:
     def __init__(
         self,
         result: Result,
-        original: Original,
+        source: Source,
+        original: Original | None,
         placement: Placement,
         found: Scan,
         own: OwnInputs | None,
     ) -> None:
+        """A text generator has no `original`."""
         assert result.settings.model
         assert result.settings.model.tune
-        self.result, self.original, self._own = result, original, own
-        self.space = space_of(original, placement, result.settings, found)
-        self.chosen: Forward | None = None
-        self._limits, self._placement = result.settings.model.tune, placement
-        self._confirmed: dict[Setup, Case] = {}
+        self.result, self.source, self.original, self._own = result, source, original, own
+        self.space = space_of(source, original, placement, result.settings, found)
+        self.chosen: Variant | None = None
+        self._asked = asked = result.settings.model.tune
+        self._placement, self._confirmed = placement, dict[Setup, Case]()
+        least = DEFAULT_MIN_AGREEMENT if asked.min_agreement is None else asked.min_agreement
+        self._tuning = Tuning(
+            model=source.facts.name,
+            max_p99_s=asked.max_p99_s or asked.max_tpot_s,
+            max_ttft_s=asked.max_ttft_s,
+            max_error=DEFAULT_MAX_ERROR if asked.max_error is None else asked.max_error,
+            min_agreement=least,
+        )
 
     def engine(self, family: Family) -> ModelEngine:
-        settings, cpu = self.result.settings, self.result.machine.cpu
-        source = self.original.source
-        return ModelEngine(source, family.who, family.dtype, settings, cpu, own_inputs=self._own)
+        settings, cpu, own = self.result.settings, self.result.machine.cpu, self._own
+        generates = self.original is None
+        engine = ModelEngine(
+            self.source, family.who, family.dtype, settings, cpu, None, generates, own_inputs=own
+        )
+        return language.with_room(engine, list(self.space.points.values())) if generates else engine
+
+    def is_exact_enough(self, case: Case) -> bool:
+        """Where no error can be measured, only the model's own dtype passes, and no set limit."""
+        if not case.timing:
+            return False
+        if case.error and case.error.relative is not None:
+            return not inexactness(candidate_of(case), self._tuning, self._asked)
+        is_own = not self.original or case.dtype == self.original.described["dtype"]
+        return is_own and self._asked.max_error is None
 
     def require_a_measurement(self) -> None:
         require_a_measurement(self.result.results)
 
     def measure(self, session: Session) -> None:
         """A resumed search begins again. Its exports are kept, and they are the slow part."""
-        settings, cpu = self.result.settings, self.result.machine.cpu
+        settings, cpu, original = self.result.settings, self.result.machine.cpu, self.original
         assert settings.model
         budget_s = settings.budget_s or math.inf
         confirming_s = min(_CONFIRMING_S, budget_s / 3)
@@ -79,86 +110,79 @@ class TuneJob:
 
         session.announce("loading", lambda: max(min(budget_s, _USUAL_S) - session.elapsed_s, 10))
         workers = WorkerGroup[ModelEngine](cpu, ModelEngine.launch, session.tick)
-        with workers, scheduler_for(self._placement, workers, self.original, session) as scheduler:
+        with workers, scheduler_for(self._placement, workers, original, session) as scheduler:
             try:
-                prober = EngineProber(
-                    session, workers, scheduler, self.original, self.space, self.engine, left_s
-                )
+                tools = session, workers, scheduler, original, self.space, self.engine
+                prober = EngineProber(*tools, self.is_exact_enough, left_s)
                 search = SetupSearch(
                     self.space,
                     prober,
-                    self._limits.max_p99_s,
+                    Limits(self._tuning.max_p99_s, self._tuning.max_ttft_s),
                     math.inf if settings.model.batch else confirming_s,
                     left_s,
-                    bool(self._placement.device),
                 )
-                search.run(compiling_is_optional=not settings.mode)
-                self._conclude(session, search, prober)
+                search.run(every_family=bool(settings.mode))
+                self._conclude(search, prober)
             finally:
-                self.original.close()
+                if original:
+                    original.close()
 
-    def _conclude(self, session: Session, search: SetupSearch, prober: EngineProber) -> None:
-        choice = self._confirm(search, prober)
-        session.add(list(prober.cases.values()), replacing=0)
-        self.chosen = prober.forwards[choice] if choice else None
-        candidates = {
-            setup: self._candidate(setup, case, prober)
-            for setup, case in prober.cases.items()
-            if case.timing
-        }
-        limit = self._limits.max_error
-        self.result.tuning = Tuning(
-            model=self.original.source.facts.name,
-            max_p99_s=self._limits.max_p99_s,
-            max_error=DEFAULT_MAX_ERROR if limit is None else limit,
-            choice=candidates[choice] if choice else None,
-            candidates=list(candidates.values()),
-            notices=list(self._notices(search.cut_short or prober.cut_short, prober, choice)),
-        )
+    def _conclude(self, search: SetupSearch, prober: EngineProber) -> None:
+        choice, tuning = self._confirm(search, prober), self._tuning
+        prober.save()
+        self.chosen = prober.variants[choice] if choice else None
+        candidates = {x: self._candidate(x, case) for x, case in prober.cases.items() if case.timing}
+        tried = {setup.family for setup in prober.variants}
+        untried = (x for x in self.space.likeliest_first() if x not in tried)
+        tuning.untried = list(dict.fromkeys(f"{x.who.label} {x.dtype}" for x in untried))
+        tuning.choice = candidates[choice] if choice else None
+        tuning.candidates = list(candidates.values())
+        tuning.notices = list(self._notices(search, prober, choice))
+        self.result.tuning = tuning
 
     def _confirm(self, search: SetupSearch, prober: EngineProber) -> Setup | None:
         """Each failure shows how long the tail is, which the next one is then chosen for."""
         baseline = next((setup for setup, case in prober.cases.items() if case.timing), None)
-        limit_s, in_turns = self._limits.max_p99_s, dict[Setup, Case]()
-        order, barely = search.ranked(), None
+        order, barely, in_turns = search.ranked(), None, dict[Setup, Case]()
         while len(self._confirmed) < _MOST_CONFIRMATIONS:
-            order = [each for each in order if each not in self._confirmed]
+            order = [x for x in order if x not in self._confirmed and x in search.ranked(1.0)]
             if barely:
                 least = _PRICE_OF_MARGIN * search.scores[barely].rate
                 order = [each for each in order if search.scores[each].rate >= least]
             elif not order:  # The quickest to answer is the last hope.
                 hopes = (each for each in search.ranked(1.0) if each not in self._confirmed)
-                order = sorted(hopes, key=lambda each: search.scores[each].call_s)
+                order = sorted(hopes, key=search.used)
             if not order:
                 break
             setup = order[0]
             self._confirmed[setup] = case = prober.confirm(setup, baseline)
-            if not (case.timing and prober.is_exact_enough(case)):
+            if not self.is_exact_enough(case):
+                search.exact[setup.family] = not (case.timing or case.status == "incorrect")
                 continue
-            p99_s = case.timing.p99_s
-            if not limit_s or p99_s * _MARGIN <= limit_s:
+            used = _used_by_tails(search, prober, setup)
+            if used * _MARGIN <= 1:
                 return setup
-            if not barely and p99_s <= limit_s:
+            if not barely and used <= 1:
                 barely, in_turns = setup, {x: prober.cases[x] for x in (setup, baseline) if x}
-            tail = p99_s / search.scores[setup].call_s
+            tail = used / search.used(setup)
             order = search.ranked(tail * _MARGIN) or ([] if barely else search.ranked(tail))
         # Later tries timed the baseline again. The gain needs its timing from beside the choice.
         prober.cases.update(in_turns)
         return barely
 
-    def _candidate(self, setup: Setup, case: Case, prober: EngineProber) -> Candidate:
+    def _candidate(self, setup: Setup, case: Case) -> Candidate:
         """With what only the search knows of it. Its standing is settled when it is saved."""
         candidate = candidate_of(case)
         candidate.mode, candidate.threads = setup.family.who.backend_mode, setup.threads
         candidate.confirmed = self._confirmed.get(setup) is case
-        if prober.is_exact_enough(case):
+        if self.is_exact_enough(case):
             candidate.standing = "not_chosen"
         return candidate
 
     def _notices(
-        self, cut_short: bool, prober: EngineProber, choice: Setup | None
+        self, search: SetupSearch, prober: EngineProber, choice: Setup | None
     ) -> Iterator[Notice]:
-        if cut_short:
+        if search.cut_short or prober.cut_short:
             message = "The budget ran out before the search did, so a better setup may exist."
             yield Notice(code="budget", message=message)
         if left_out := [each.who.label for each in self.space.uncalibrated]:
@@ -167,16 +191,30 @@ class TuneJob:
                 "Give some with --inputs."
             )
             yield Notice(code="needs_inputs", message=message)
-        case, limit_s = prober.cases[choice] if choice else None, self._limits.max_p99_s
-        if case and case.timing and limit_s and case.timing.p99_s * _MARGIN > limit_s:
+        timed = [candidate_of(case) for case in prober.cases.values() if case.timing]
+        known = (each for each in timed if each.error is not None)
+        if any(inexactness(each, self._tuning, self._asked) == "unchecked" for each in known):
+            message = (
+                f"int8 is chosen only once {LEAST_PREDICTIONS} real samples show that it keeps the "
+                "predictions. Give them with --inputs."
+            )
+            yield Notice(code="needs_inputs", message=message)
+        if choice and _used_by_tails(search, prober, choice) * _MARGIN > 1:
             message = "Its p99 is close to the limit, and may pass it on another day."
             yield Notice(code="thin_margin", message=message)
-        if not any(case.samples_per_call for case in prober.cases.values()):
+        if self.original and not any(case.samples_per_call for case in prober.cases.values()):
             message = "Its inputs have no known batch axis, so a whole call counts as one sample."
             yield Notice(code="no_batch", message=message)
-        if self.original.described.get("generates"):
+        if self.original and self.original.described.get("generates"):
             message = (
                 "A call is the encoder and the decoder's first step. Later steps are left out."
             )
             yield Notice(code="first_step", message=message)
-        yield from case.warnings if case else ()
+        yield from prober.cases[choice].warnings if choice else ()
+
+
+def _used_by_tails(search: SetupSearch, prober: EngineProber, setup: Setup) -> float:
+    """The share of the nearest limit that its p99s take."""
+    timing = prober.cases[setup].timing
+    assert timing
+    return search.limits.used(timing.p99_s, prober.first_token_s(setup)[1])

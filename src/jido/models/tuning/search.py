@@ -9,41 +9,50 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Protocol
 
+from jido.analysis.grouping import grouped
+from jido.models.tuning.batches import LEAST_GAIN, BatchSearch, Score
 from jido.models.tuning.space import Family, Setup, Space
-from jido.schema.tuning import CONFIRMING_CALLS
+from jido.schema.tuning import CONFIRMING_CALLS, CONFIRMING_PASSES
 
 _PROBE_ROUNDS, _FINAL_ROUNDS = 3, 8
 _FINALISTS, _FINAL_SHARE = 5, 0.8
 _USUAL_TAIL = 1.1
 """The least that a p99 lies above a median."""
-_LEAST_GAIN = 1.03
-_SLACK = 1.15
-# What a family's best must reach, of the best of all, before more is spent on it.
-_SHARE_FOR_LAYOUTS, _SHARE_FOR_COMPILING = 0.6, 0.7
-_COMPILING_S = 60.0
+_PLANNED_TAIL = 1.15
+# What a setup must reach, of the best of all, before more is spent on it.
+_SHARE_FOR_VARIANTS, _SHARE_FOR_COMPILING = 0.6, 0.7
+_COMPILING_S = 30.0
+_MOST_GAIN_OF_COMPILING = 10.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    call_s: float | None = None
+    """On the p99 of a call, or of a text generator's later tokens."""
+    first_token_s: float | None = None
+
+    def used(self, call_s: float, first_token_s: float) -> float:
+        """The share of the limit that is nearest."""
+        pairs = ((call_s, self.call_s), (first_token_s, self.first_token_s))
+        return max((time_s / limit_s for time_s, limit_s in pairs if limit_s), default=0.0)
 
 
 @dataclass(frozen=True)
 class Probed:
     rounds_s: Sequence[float]
     """The time of a call in each round. The setups of one probe share their rounds."""
-    is_exact_enough: bool
+    first_token_s: float = 0.0
 
 
 class Prober(Protocol):
     def probe(self, setups: Sequence[Setup], rounds: int) -> Mapping[Setup, Probed]:
-        """In turns. One that fails is left out."""
+        """In turns, after a brief check. One that fails is left out."""
+
+    def check(self, setup: Setup) -> bool:
+        """Whether a setup that has been probed is exact enough, on all the samples."""
 
     def keep_only(self, setups: Iterable[Setup]) -> None:
         """The others will hardly be probed again."""
-
-
-@dataclass(frozen=True)
-class Score:
-    rate: float
-    """Samples a second, on the scale of the first probe."""
-    call_s: float
-    is_exact_enough: bool
 
 
 class SetupSearch:
@@ -51,46 +60,59 @@ class SetupSearch:
         self,
         space: Space,
         prober: Prober,
-        max_p99_s: float | None,
+        limits: Limits,
         confirming_s: float,
         left_s: Callable[[], float],
-        on_device: bool = False,
     ) -> None:
         """No batch grows past what can be confirmed in `confirming_s`."""
         self.scores: dict[Setup, Score] = {}
-        self.cut_short = False
-        self._space, self._prober, self._on_device = space, prober, on_device
-        self._max_p99_s, self._confirming_s, self._left_s = max_p99_s, confirming_s, left_s
+        self.exact: dict[Family, bool] = {}
+        """Of those that have been checked on all the samples."""
+        self.cut_short, self.limits = False, limits
+        self._space, self._prober = space, prober
+        self._confirming_s, self._left_s = confirming_s, left_s
         self._batches, self._tried = list(space.points), set[Setup]()
 
-    def run(self, compiling_is_optional: bool = True) -> None:
-        first, *layouts = self._space.layouts
-        compiled = [x for x in self._space.families if x.who.variant and compiling_is_optional]
-        families = [each for each in self._space.families if each not in compiled]
-        self._climb([Setup(each, *first, self._batches[0]) for each in families])
-        able = [each for each in families if self._share(each) >= _SHARE_FOR_LAYOUTS]
-        starts = [Setup(each, *layout, self._batches[0]) for each in able for layout in layouts]
-        self._climb(starts)
-        self._probe([setup for each in compiled if (setup := self._compiled_setup(each))])
+    def run(self, every_family: bool = False) -> None:
+        """What is cheap to try comes first, so that a short budget is well spent."""
+        (layout, *layouts), plainest = self._space.layouts, self._space.families[0]
+        kinds = grouped(self._space.likeliest_first(), lambda family: family.kind)
+        self._try_briefly(list(kinds.values()))
+        for setup in sorted(self.scores, key=lambda each: -self.scores[each].rate):
+            self._climb(setup)
+        if not plainest.compiles:  # The gain is stated against it.
+            self._try([Setup(plainest, *layout, self._batches[0])])
+        for leader in self._leaders(_SHARE_FOR_VARIANTS):
+            modes = (x for x in kinds[leader.family.kind] if not x.compiles)
+            self._try([replace(leader, family=each) for each in modes if self._may_gain(each)])
+        for leader in self._leaders(_SHARE_FOR_VARIANTS):
+            self._try([Setup(leader.family, *each, self._batches[0]) for each in layouts])
+        self._try_compiling(kinds)
+        for family in self._space.likeliest_first():
+            if self._is_new(family) and (every_family or self._is_last_hope(family)):
+                self._try([self._start_of(family)])
         best = self.ranked()[:_FINALISTS]
         close = [x for x in best if self.scores[x].rate >= _FINAL_SHARE * self._best_rate()]
         if len(close) > 1:
             self._probe(close, _FINAL_ROUNDS)
+
+    def used(self, setup: Setup) -> float:
+        """The share of the nearest limit that its usual times take."""
+        return self.limits.used(self.scores[setup].call_s, self.scores[setup].first_token_s)
 
     def ranked(self, tail: float = _USUAL_TAIL) -> list[Setup]:
         """Those that should meet the limits with a p99 of `tail` medians, the best first.
 
         Of two that are about as fast, the one that answers sooner is the better.
         """
-        limit_s = self._max_p99_s
         left = {
             setup: score
             for setup, score in self.scores.items()
-            if score.is_exact_enough and not (limit_s and score.call_s * tail > limit_s)
+            if self.exact.get(setup.family, True) and self.used(setup) * tail <= 1
         }
         order = []
         while left:
-            least = max(score.rate for score in left.values()) / _LEAST_GAIN
+            least = max(score.rate for score in left.values()) / LEAST_GAIN
             order.append(
                 min((x for x in left if left[x].rate >= least), key=lambda x: left[x].call_s)
             )
@@ -100,84 +122,113 @@ class SetupSearch:
     def _best_rate(self) -> float:
         return max((self.scores[each].rate for each in self.ranked()), default=0.0)
 
-    def _share(self, family: Family) -> float:
-        """Zero for one that misses the limit with all the threads, and so would with fewer."""
-        own = [self.scores[each].rate for each in self.ranked() if each.family == family]
-        return max(own) / self._best_rate() if own else 0.0
+    def _leaders(self, share: float) -> list[Setup]:
+        """The best setup of each engine and dtype that reaches this share of the best of all."""
+        firsts = (each[0] for each in grouped(self.ranked(), lambda x: x.family.kind).values())
+        return [each for each in firsts if self.scores[each].rate >= share * self._best_rate()]
 
-    def _compiled_setup(self, family: Family) -> Setup | None:
-        """Compiling takes a minute, so it is tried once, where its eager form did best."""
+    def _is_new(self, family: Family) -> bool:
+        return all(each.family != family for each in self._tried)
 
-        def is_eager_form(other: Family) -> bool:
-            own, theirs = ((x.who.backend, x.who.env, x.dtype) for x in (family, other))
-            return own == theirs and not other.who.variant
+    def _relatives(self, family: Family) -> list[Setup]:
+        """The exact setups of its engine and dtype. The best is first, or else the quickest."""
+        ranked = self.ranked()
+        others = sorted((x for x in self.ranked(0.0) if x not in ranked), key=self.used)
+        return [each for each in [*ranked, *others] if each.family.kind == family.kind]
 
-        eager = [
-            x for x in self.scores if is_eager_form(x.family) and self.scores[x].is_exact_enough
-        ]
-        in_time = [each for each in self.ranked() if each in eager]
-        if not eager:
-            return None
-        best = in_time[0] if in_time else min(eager, key=lambda each: self.scores[each].call_s)
-        score, limit_s = self.scores[best], self._max_p99_s
-        promising = score.rate >= _SHARE_FOR_COMPILING * self._best_rate() and not (
-            limit_s and score.call_s * _SHARE_FOR_COMPILING > limit_s
-        )
-        if not (promising or self._on_device):
-            return None
-        if self._left_s() < _COMPILING_S:
-            self.cut_short = True
-            return None
-        return replace(best, family=family)
+    def _start_of(self, family: Family) -> Setup:
+        """Where another mode of its engine and dtype did best."""
+        usual = Setup(family, *self._space.layouts[0], self._batches[0])
+        return replace(next(iter(self._relatives(family)), usual), family=family)
 
-    def _climb(self, setups: Sequence[Setup]) -> None:
-        """Raise each one's batch for as long as that may lead to the best."""
-        while setups := [each for each in setups if each not in self._tried]:
+    def _may_gain(self, family: Family) -> bool:
+        """A graph runs the same kernels as its plain form, without the cost of launching them."""
+        graphs = (x.family.techniques for x in self._relatives(family))
+        return self._is_new(family) and family.techniques | {"graph"} not in graphs
+
+    def _is_last_hope(self, family: Family) -> bool:
+        near = (self.used(each) < _MOST_GAIN_OF_COMPILING for each in self._relatives(family))
+        return not self.ranked() and any(near) and self._has_time_for(family)
+
+    def _has_time_for(self, family: Family) -> bool:
+        enough = self._left_s() > (_COMPILING_S if family.compiles else 0)
+        self.cut_short |= not enough
+        return enough
+
+    def _try_briefly(self, kinds: Sequence[Sequence[Family]]) -> None:
+        """Each engine and dtype at the smallest batch, in its likeliest mode that works."""
+        while kinds:
+            setups = [Setup(each[0], *self._space.layouts[0], self._batches[0]) for each in kinds]
             self._probe(setups)
-            setups = [larger for each in setups if (larger := self._next(each))]
-            self._prober.keep_only(self.ranked()[:_FINALISTS])
+            failed = (x for x, setup in zip(kinds, setups, strict=True) if setup not in self.scores)
+            kinds = [
+                modes[1:] for modes in failed if modes[1:] and modes[1].compiles <= modes[0].compiles
+            ]
 
-    def _next(self, setup: Setup) -> Setup | None:
-        at, score = self._batches.index(setup.batch), self.scores.get(setup)
-        if score is None or not score.is_exact_enough or at + 1 == len(self._batches):
-            return None
-        larger = replace(setup, batch=self._batches[at + 1])
-        below = [self.scores.get(replace(setup, batch=each)) for each in self._batches[:at]]
-        # A call's time is about a constant plus a time for each sample.
-        per_sample_s = 0.0
-        if below and below[-1]:
-            grown = setup.batch / score.rate - self._batches[at - 1] / below[-1].rate
-            share = grown / (setup.batch - self._batches[at - 1]) * score.rate
-            per_sample_s = score.call_s / setup.batch * min(max(share, 0.0), 1.0)
-        call_s = score.call_s + per_sample_s * (larger.batch - setup.batch)
-        if self._max_p99_s and max(score.call_s * _USUAL_TAIL, call_s) > self._max_p99_s:
-            return None
-        if call_s * CONFIRMING_CALLS / setup.streams > self._confirming_s:
-            return None
-        if not (below and below[-1]):
-            return (
-                larger if score.rate * self._batches[-1] / setup.batch > self._best_rate() else None
-            )
-        most = score.rate * score.call_s / setup.batch / per_sample_s if per_sample_s else None
-        if most and most * _SLACK < self._best_rate():
-            return None
-        # One probe may be unlucky, so a batch is given up after two steps without a gain.
-        earlier = [each.rate for each in below[:-1] if each]
-        stalled = earlier and max(score.rate, below[-1].rate) < _LEAST_GAIN * max(earlier)
-        return None if stalled else larger
+    def _try_compiling(self, kinds: Mapping[object, Sequence[Family]]) -> None:
+        """It takes a minute, so only the best dtype gets it, with the techniques that did best."""
+        for leader in self._leaders(0.0 if self._space.on_device else _SHARE_FOR_COMPILING):
+            own = leader.family.techniques
+            modes = [x for x in kinds[leader.family.kind] if x.compiles and self._is_new(x)]
+            for family in sorted(modes, key=lambda each: len(each.techniques ^ own)):
+                if not self._has_time_for(family):
+                    return
+                self._try([setup := replace(leader, family=family)])
+                if setup in self.scores or "graph" not in family.techniques:
+                    return
+
+    def _try(self, setups: Sequence[Setup]) -> None:
+        self._probe(new := [each for each in setups if each not in self._tried])
+        for setup in new:
+            self._climb(setup)
+
+    def _climb(self, setup: Setup) -> None:
+        """Change its batch for as long as that may lead to the best."""
+        while True:
+            batch = self._next_batch(setup)
+            if not (batch or setup in self.ranked()[:1]) or not self._is_exact(setup):
+                break
+            if not (batch and self._has_time_for(setup.family)):
+                break
+            self._probe([setup := replace(setup, batch=batch)])
+        self._prober.keep_only(self.ranked()[:_FINALISTS])
+
+    def _is_exact(self, setup: Setup) -> bool:
+        if setup.family not in self.exact and self._left_s() > 0:
+            self.exact[setup.family] = self._prober.check(setup)
+        return self.exact.get(setup.family, True)
+
+    def _next_batch(self, setup: Setup) -> int | None:
+        def fits(score: Score, tail: float = _USUAL_TAIL) -> bool:
+            return self.limits.used(score.call_s, score.first_token_s) * tail <= 1
+
+        def is_worth_trying(score: Score) -> bool:
+            confirming_s = score.call_s * CONFIRMING_CALLS / setup.streams
+            confirming_s += score.first_token_s * CONFIRMING_PASSES
+            return fits(score, _PLANNED_TAIL) and confirming_s <= self._confirming_s
+
+        def most(batch: int) -> int:
+            """An accelerator's time hardly grows at first."""
+            leaders = [each.batch for each in self.ranked()[:1]]
+            return max([4 * batch, *leaders]) if self._space.on_device else 2 * batch
+
+        own = (replace(setup, batch=each) for each in self._batches)
+        tried = {each.batch: self.scores.get(each) for each in own if each in self._tried}
+        quickest_s = min((self.scores[x].call_s for x in self._relatives(setup.family)), default=0)
+        search = BatchSearch(self._batches, tried, fits, is_worth_trying, quickest_s)
+        return search.next(self._best_rate(), most)
 
     def _probe(self, setups: Sequence[Setup], rounds: int = _PROBE_ROUNDS) -> None:
         if not setups:
             return
+        self._tried.update(setups)
         if self.scores and self._left_s() <= 0:
             self.cut_short = True
-            self._tried.update(setups)
             return
         anchor = next(iter(self.ranked() or self.scores), None)
         readings = self._prober.probe(
             list(dict.fromkeys([*filter(None, [anchor]), *setups])), rounds
         )
-        self._tried.update(setups)
         for lost in {anchor, *setups} - {*readings, None}:
             self.scores.pop(lost, None)  # type: ignore[arg-type]
         if anchor not in readings:
@@ -190,4 +241,4 @@ class SetupSearch:
         for setup, reading in readings.items():
             ratio = median(a / b for a, b in zip(reading.rounds_s, pace_s, strict=False))
             rate = setup.batch * setup.streams / (ratio * anchor_s)
-            self.scores[setup] = Score(rate, median(reading.rounds_s), reading.is_exact_enough)
+            self.scores[setup] = Score(rate, median(reading.rounds_s), reading.first_token_s)

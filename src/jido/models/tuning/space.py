@@ -2,22 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 
+from jido.analysis.grouping import grouped
 from jido.errors import UsageError
 from jido.harness.implementation import Implementation
 from jido.harness.placement import Placement
 from jido.harness.process import Failure
-from jido.models import plan
+from jido.models import language, plan
 from jido.models.engine import Params
 from jido.models.options import thread_counts
 from jido.models.original import Original
+from jido.models.sources import Source
 from jido.schema.machine import Scan
+from jido.schema.model import ModelSettings
+from jido.hardware.resources import free_bytes
 from jido.schema.settings import Settings
 from jido.worker import feeds
 
-_CPU_BATCHES = (1, 2, 4, 8, 16, 32, 64)
-_DEVICE_BATCHES = (*_CPU_BATCHES, 128, 256, 512)
+_CPU_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_DEVICE_BATCHES = (*_CPU_BATCHES, 96, 128, 192, 256, 384, 512)
 _MOST_LAYOUTS = 6
+_CACHE_VALUE_BYTES, _CACHE_SHARE = 2, 0.5
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,23 @@ class Family:
 
     who: Implementation
     dtype: str
+
+    @property
+    def engine(self) -> object:
+        return self.who.backend, self.who.env, self.who.provider
+
+    @property
+    def kind(self) -> object:
+        """What the modes of one engine and dtype have in common."""
+        return self.engine, self.dtype
+
+    @property
+    def techniques(self) -> set[str]:
+        return set(self.who.variant.split("+") if self.who.variant else ())
+
+    @property
+    def compiles(self) -> bool:
+        return "compiled" in self.techniques
 
 
 @dataclass(frozen=True)
@@ -46,6 +69,21 @@ class Space:
     """By batch, from the smallest."""
     uncalibrated: list[Family]
     """Left out, since their int8 needs real samples."""
+
+    @property
+    def on_device(self) -> bool:
+        return bool(self.families[0].who.placement.device)
+
+    def likeliest_first(self) -> list[Family]:
+        """Every engine has its first turn before any has a second."""
+
+        def rank(family: Family) -> tuple[bool, bool, int]:
+            if not self.on_device:
+                return False, family.compiles, len(family.techniques)
+            return family.dtype not in ("fp16", "bf16"), family.compiles, -len(family.techniques)
+
+        engines = grouped(sorted(self.families, key=rank), lambda family: family.engine)
+        return [x for turn in zip_longest(*engines.values()) for x in turn if x]
 
     def __iter__(self) -> Iterator[Setup]:
         for family in self.families:
@@ -107,13 +145,48 @@ def _is_worth_trying(family: Family, original: Original) -> bool:
     return who.backend in ("pytorch", "openvino") or bool(exported)
 
 
-def space_of(original: Original, placement: Placement, settings: Settings, found: Scan) -> Space:
+def _generator_points(source: Source, placement: Placement, model: ModelSettings) -> list[Params]:
+    if len(model.prompt_tokens) > 1:
+        raise UsageError("jido tune takes one size for each dimension but the batch.")
+    batches = model.batch or (_DEVICE_BATCHES if placement.device else _CPU_BATCHES)
+    lengths = model.prompt_tokens or language.DEFAULT_PROMPT_TOKENS[:1]
+    sizes = {"batch": sorted(batches), "prompt_tokens": lengths}
+    first, *larger = language.points(model.model_copy(update=sizes))
+    if model.batch or not (geometry := source.facts.geometry):
+        return [first, *larger]
+    # vLLM sets aside the cache of the largest batch as it starts.
+    values = sum(each.layers * each.values for each in geometry.cache_groups)
+    sequence_bytes = _CACHE_VALUE_BYTES * values * (first["prompt_tokens"] + first["new_tokens"])
+    room = (placement.memory_bytes or free_bytes()) - source.facts.size_bytes
+    return [first, *(x for x in larger if x["batch"] * sequence_bytes <= _CACHE_SHARE * room)]
+
+
+def _generator_space(source: Source, placement: Placement, settings: Settings, found: Scan) -> Space:
+    """It keeps its usual dtype, since no measure says that another writes the same text."""
+    model, cores = settings.model, found.machine.cpu.usable_cores
+    assert model
+    usual = plan.usual_dtype(source, placement, found)
+    engines = plan.implementations(source, placement, settings, found)
+    families = [Family(who, dtype) for dtype in model.dtype or [usual] for who in engines]
+    # Decoding is bound by memory, which half of many cores can fill with less waiting.
+    halved = source.facts.format == "gguf" and cores > 2
+    threads = thread_counts(settings) or ([cores, cores // 2] if halved else [cores])
+    shares = [(each, 1) for each in threads[: 1 if placement.device else None]]
+    points = {each["batch"]: each for each in _generator_points(source, placement, model)}
+    return Space(families, shares, points, [])
+
+
+def space_of(
+    source: Source, original: Original | None, placement: Placement, settings: Settings, found: Scan
+) -> Space:
+    if original is None:
+        return _generator_space(source, placement, settings, found)
     model, own = settings.model, original.described["dtype"]
     assert model
     assert model.tune
-    narrow = [each for each in ("bf16", "fp16") if each in plan.native(placement, found)]
+    narrow = [each for each in ("fp16", "bf16") if each in plan.native(placement, found)]
     dtypes = model.dtype or ([own, *narrow, "int8"] if own == "fp32" else [own])
-    engines = plan.implementations(original.source, placement, settings, found, original)
+    engines = plan.implementations(source, placement, settings, found, original)
     families = [Family(who, dtype) for dtype in dtypes for who in engines]
     uncalibrated = []
     if not model.dtype:

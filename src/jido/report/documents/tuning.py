@@ -10,11 +10,14 @@ from jido.report.document import Block, Cell, Facts, Note, Plots, Section, Table
 from jido.report.documents import models, parts
 from jido.report.view import setup_text
 from jido.schema.result import Case, Result
-from jido.schema.tuning import Candidate, Standing, Tuning
+from jido.schema.tuning import INEXACT, Candidate, Standing, Tuning
+from jido.wording import listed
 
 _STANDINGS: dict[Standing, tuple[str, Tone]] = {
     "chosen": ("chosen", "good"),
     "over_p99": ("over p99", "warn"),
+    "over_ttft": ("over first token", "warn"),
+    "changes_predictions": ("changes predictions", "warn"),
     "over_error": ("over error", "warn"),
     "unchecked": ("unchecked", "warn"),
     "not_chosen": ("", ""),
@@ -23,6 +26,10 @@ _LATENCY = (
     "A call's latency is that of the engine answering one whole batch, with its inputs in place "
     "and the other streams busy. It leaves out tokenising or decoding, the wait for a batch to "
     "fill, any queue and the network."
+)
+_TOKENS = (
+    "Tokens a second are those after the first, for the whole batch. A token's time is the mean of "
+    "one pass. Tokenising, any queue and the network are left out."
 )
 _SURE_P99 = 300
 
@@ -58,9 +65,17 @@ def sections(
     yield from [*evidence, choice] if brief else [choice, *evidence, parts.machine_section(result)]
 
 
+def _generates(candidates: Sequence[Candidate]) -> bool:
+    return any(each.ttft_p99_s for each in candidates)
+
+
 def _key(shown: Sequence[Candidate]) -> Iterator[str]:
-    yield _LATENCY
     least = view.LEAST_FOR_P99
+    if _generates(shown):
+        yield _TOKENS
+        yield f"Under {least} passes are too few for a p99, so max marks the slowest pass instead."
+        return
+    yield _LATENCY
     if any(each.samples < least for each in shown):
         yield f"Under {least} calls are too few for a p99, so max marks the slowest call instead."
     if any(least <= each.samples < _SURE_P99 for each in shown):
@@ -75,7 +90,7 @@ def _worth_showing(tuning: Tuning) -> list[Candidate]:
     """Each engine's and dtype's best, and those that no other beats in both speed and latency."""
     everyone = tuning.candidates
     families = grouped(everyone, lambda each: (each.label, each.dtype))
-    usable = [each for each in everyone if each.standing not in ("over_error", "unchecked")]
+    usable = [each for each in everyone if each.standing not in INEXACT]
 
     def is_beaten(own: Candidate) -> bool:
         return any(x.samples_per_s > own.samples_per_s and x.p99_s < own.p99_s for x in usable)
@@ -106,18 +121,21 @@ def _table(candidates: Sequence[Candidate], cases: dict[str, Case], brief: bool)
             units.three_digits(each.samples_per_s),
             *_usual_times(cases[each.case_id], brief),
             _latency(each, cases[each.case_id]),
+            units.duration(each.ttft_p99_s) if each.ttft_p99_s else "",
             f"{each.samples:,}",
             models.error_text(each.error),
             *models.quality_cells(each.quality)[:2],
+            models.order_text(each.quality),
             Cell(*_STANDINGS[each.standing], "contended" if contended(cases[each.case_id]) else ""),
         ]
         for each in candidates
     ]
-    header = ["engine", "dtype", "streams x threads", "batch", "samples/s", "median", "p95", "p99"]
-    header += ["calls", "error", "cosine", "top-1", "limits"]
-    names = ["top-1", "cosine"] + ([] if brief else ["p95", "median", "calls", "error"])
+    header = ["engine", "dtype", "streams x threads", "batch", view.rate_unit(candidates[0]), "median"]
+    tail, calls = ("later tokens", "passes") if _generates(candidates) else ("p99", "calls")
+    header += ["p95", tail, "first token", calls, "error", "cosine", "top-1", "order", "limits"]
+    names = ["cosine", "order", "top-1"] + ([] if brief else ["p95", "median", calls, "error"])
     optional = [header.index(name) for name in names]
-    return Table(header, rows, "<<>>>>>>>>>><", optional).without_empty_columns()
+    return Table(header, rows, "<<>>>>>>>>>>>><", optional).without_empty_columns()
 
 
 def _not_measured(result: Result) -> Iterator[Block]:
@@ -128,47 +146,69 @@ def _not_measured(result: Result) -> Iterator[Block]:
         yield Note(f"{who}: {why}.", parts.status_cell(cases[0]).tone, status)
 
 
-def _tail(result: Result, candidate: Candidate) -> tuple[str, str]:
+def _tail(result: Result, candidate: Candidate) -> str:
     case = next((case for case in result.results if case.case_id == candidate.case_id), None)
     time_s, is_p99 = view.latency(candidate, case)
-    return "p99" if is_p99 else "slowest call", units.duration(time_s)
+    if candidate.ttft_p99_s:
+        first, later = units.duration(candidate.ttft_p99_s), units.duration(time_s)
+        return f"{first} to the first token and {later} for each later one"
+    return f"a {'p99' if is_p99 else 'slowest call'} of {units.duration(time_s)}"
 
 
-def _limits(tuning: Tuning) -> str:
-    p99 = f"a p99 of {units.duration(tuning.max_p99_s)} and " if tuning.max_p99_s else ""
-    return f"{p99}an error of {tuning.max_error:g}"
+def _limits(result: Result, tuning: Tuning) -> str:
+    asked = result.settings.model.tune if result.settings.model else None
+    p99, first = (x and units.duration(x) for x in (tuning.max_p99_s, tuning.max_ttft_s))
+    error = f"an error of {tuning.max_error:g}"
+    if _generates(tuning.candidates):
+        limits = [first and f"{first} to the first token", p99 and f"{p99} for each later token"]
+        limits += [error if asked and asked.max_error is not None else ""]
+    else:
+        predicts = any(each.quality and each.quality.agreement for each in tuning.candidates)
+        agreement = predicts and tuning.min_agreement and f"{100 * tuning.min_agreement:g}%"
+        limits = [p99 and f"a p99 of {p99}", error, agreement and f"an agreement of {agreement}"]
+    return listed([each for each in limits if each]) or "none"
+
+
+def _no_choice(result: Result, tuning: Tuning) -> str:
+    """It speaks only of what was tried."""
+    count, limits = len(tuning.candidates), _limits(result, tuning)
+    if not count:
+        text = "None of the setups that were tried could be measured."
+    elif count == 1:
+        text = f"The one setup that was timed misses the limits: {limits}."
+    else:
+        text = f"None of the {count} setups that were timed meets the limits: {limits}."
+    untried = f"Not tried: {', '.join(tuning.untried)}." if tuning.untried else ""
+    return " ".join(filter(None, [text, _nearest(result, tuning), untried]))
+
+
+def _accuracy(choice: Candidate, tuning: Tuning) -> str:
+    cosine, top1, *_ = models.quality_cells(choice.quality)
+    order, inputs = models.order_text(choice.quality), choice.quality
+    text = units.joined(
+        "unknown" if choice.error is None else models.error_text(choice.error),
+        cosine and f"cosine {cosine}",
+        top1 and f"top-1 agreement {top1}",
+        order and f"order agreement {order}",
+        inputs and f"on {models.inputs_text(inputs)}",
+    )
+    is_excused = choice.quality and (choice.error or 0) > tuning.max_error
+    return f"{text}. The task's own measure outweighs the raw error" if is_excused else text
 
 
 def _choice(result: Result, tuning: Tuning) -> list[Block]:
     choice, baseline = tuning.choice, tuning.baseline
-    if choice is None and not baseline:
-        return [Note("No setup could be measured.", "bad")]
     if choice is None:
-        return [
-            Note(
-                f"No setup stays within {_limits(tuning)}. {_nearest(result, tuning)}".strip(),
-                "bad",
-            )
-        ]
-    cosine, top1, *_ = models.quality_cells(choice.quality)
-    inputs = models.inputs_text(choice.quality) if choice.quality else ""
-    error = units.joined(
-        "unknown" if choice.error is None else models.error_text(choice.error),
-        cosine and f"cosine {cosine}",
-        top1 and f"top-1 agreement {top1}",
-        inputs and f"on {inputs}",
-    )
+        return [Note(_no_choice(result, tuning), "bad")]
     sizes = (case for case in result.results if case.case_id == choice.case_id)
-    rate, tail = units.three_digits(choice.samples_per_s), " ".join(_tail(result, choice))
+    rate = f"{units.three_digits(choice.samples_per_s)} {view.rate_unit(choice)}"
+    calls = f"{choice.samples:,} {'passes' if choice.ttft_p99_s else 'calls'}"
     pairs = [
         ("Run it on", Cell(setup_text(choice), "good")),
         *(("Inputs", Cell(models.sizes(case).partition(", streams")[0])) for case in sizes),
-        (
-            "Speed",
-            Cell(f"{rate} samples/s, {tail}, over {choice.samples:,} calls in a new process"),
-        ),
-        ("Error", Cell(error)),
-        ("Limits", Cell(_limits(tuning))),
+        ("Speed", Cell(f"{rate}, with {_tail(result, choice)}, over {calls} in a new process")),
+        ("Error", Cell(_accuracy(choice, tuning))),
+        ("Limits", Cell(_limits(result, tuning))),
     ]
     if baseline and tuning.gain:
         gain = f"{units.ratio(tuning.gain)} the throughput of {setup_text(baseline)}"
@@ -179,10 +219,12 @@ def _choice(result: Result, tuning: Tuning) -> list[Block]:
 
 
 def _nearest(result: Result, tuning: Tuning) -> str:
-    exact = [x for x in tuning.candidates if x.standing not in ("over_error", "unchecked")]
-    if exact:
-        best = min([x for x in exact if x.confirmed] or exact, key=lambda each: each.p99_s)
-        name, time = _tail(result, best)
-        return f"The nearest is {setup_text(best)}, with a {name} of {time}."
+    def excess(each: Candidate) -> float:
+        pairs = ((each.p99_s, tuning.max_p99_s), (each.ttft_p99_s, tuning.max_ttft_s))
+        return max((time_s / limit_s for time_s, limit_s in pairs if time_s and limit_s), default=0)
+
+    if exact := [each for each in tuning.candidates if each.standing not in INEXACT]:
+        best = min([each for each in exact if each.confirmed] or exact, key=excess)
+        return f"The nearest is {setup_text(best)}, with {_tail(result, best)}."
     errors = [each.error for each in tuning.candidates if each.error is not None]
     return f"The least error is {models.error_text(min(errors))}." if errors else ""

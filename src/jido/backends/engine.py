@@ -6,7 +6,7 @@ A module whose row `calibrates` also has a `Quantizer`.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jido.backends.adapter import Launch, Target
 from jido.dtypes import Array
@@ -58,7 +58,7 @@ class EngineOrder:
 
 @dataclass(frozen=True)
 class ModelVariant:
-    """One way to run a forward pass on an engine."""
+    """One way to run a model on an engine."""
 
     path: str
     dtype: str
@@ -80,19 +80,40 @@ class Reply:
     step_s: float
     peak_bytes: int | None = None
     """On a CPU, None stands for the peak of this process and its children."""
-    likeliest: list[int] | None = None
-    """The first sequence's best candidates for its first token."""
     child_cpu_s: float = 0.0
     facts: Mapping[str, Any] = field(default_factory=dict)
     """Those that are known only once it has run."""
+
+
+class Logits(NamedTuple):
+    """By sequence, position and token."""
+
+    found: Array
+    right: Array
+    """From one pass without a cache, in fp32 if the model can compute in that."""
+    plain: Array | None = None
+    """From that pass in the model's 16 bits, where `right` is from fp32."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A language model with its prompts in place."""
+
+    generate: Callable[[], Reply]
+    """Greedy, and never ended early, so that every engine does the same work."""
+    likeliest: Callable[[], list[list[int]]] | None = None
+    """An untimed pass. For each token of the first sequence: the one chosen, then the next best."""
+    logits: Callable[[], Logits] | None = None
+    """An untimed pass over forced tokens. It raises `Unsupported` if there is no reference."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
 
 
 class LanguageEngine(Protocol):
     facts: dict[str, Any]
     """`version`, and any of `compute_dtype`, `implementation` and `parameters`."""
 
-    def generate(self, prompts: Mapping[str, Array], steps: int) -> Reply:
-        """Greedy, and never ended early, so that every engine does the same work."""
+    def decoder(self, variant: ModelVariant, prompts: Mapping[str, Array], steps: int) -> Decoder:
+        """Several may be in use at once. Only PyTorch's can differ in dtype and mode."""
 
 
 class Stream(Protocol):

@@ -10,12 +10,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
 from jido.backends.adapter import NoDevice, ProgramError, Unsupported
-from jido.backends.engine import EngineOrder, Reply
+from jido.backends.engine import Decoder, EngineOrder, ModelVariant, Reply
 from jido.dtypes import Array
 
 _FEATURES = (
@@ -93,9 +94,12 @@ class Engine:
                     return [name for name, ask in asks.items() if ask and ask()]
         return None
 
-    def generate(self, prompts: Mapping[str, Array], steps: int) -> Reply:
+    def decoder(self, variant: ModelVariant, prompts: Mapping[str, Array], steps: int) -> Decoder:
         """It draws its own random tokens, and shows none of its output."""
         batch, length = prompts["input_ids"].shape
+        return Decoder(partial(self._generate, batch, length, steps))
+
+    def _generate(self, batch: int, length: int, steps: int) -> Reply:
         if batch == 1:
             runs = [
                 self._bench("-p", length, "-n", 0),

@@ -1,9 +1,7 @@
 """Generation on PyTorch, through transformers: a causal model, or an encoder and its decoder."""
 
-import inspect
 from collections.abc import Mapping
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -11,53 +9,58 @@ import transformers
 
 from jido.backends import torch_models, torch_profiler
 from jido.backends.adapter import BadOutput, Unsupported
-from jido.backends.engine import LIKELIEST, EngineOrder, ModelFile, Reply
+from jido.backends.engine import LIKELIEST, Decoder, EngineOrder, ModelFile, ModelVariant, Reply
 from jido.backends.pytorch import Adapter
+from jido.backends.torch_decoding import (
+    Loop,
+    StaticLoop,
+    cache_name,
+    last_logits_only,
+    library_loop,
+)
+from jido.backends.torch_logits import forced_logits
+from jido.backends.torch_models import TorchModel
 from jido.dtypes import Array
-
-
-class _Stopwatch(transformers.generation.BaseStreamer):  # type: ignore[misc]
-    """`generate` hands over the prompt, then each step's tokens once they are on the host."""
-
-    def __init__(self) -> None:
-        self.moments_s: list[float] = []
-
-    def put(self, tokens: Any) -> None:
-        self.moments_s.append(perf_counter())
-
-    def end(self) -> None:
-        """Every step has been noted by then."""
 
 
 class Engine:
     def __init__(self, order: EngineOrder) -> None:
-        self._adapter = adapter = Adapter(order.target)
+        self._adapter, self._order = Adapter(order.target), order
         transformers.utils.logging.disable_progress_bar()
-        self._dtype, self._encoded = adapter.types[order.dtype], None
-        if order.encodes:
-            loaded = torch_models.load(order.file, self._dtype)
-            model, self._encoded = loaded.network, loaded
-            start = {"decoder_start_token_id": loaded.inputs[-1]["fill"]}
-        else:
-            model, start = self._causal(order.file), {}
-        # The model's own settings may sample, penalise repeats or stop early.
-        model.generation_config = transformers.GenerationConfig(
-            do_sample=False, pad_token_id=0, **start
-        )
+        self._models: dict[str, TorchModel] = {}
         self.facts: dict[str, Any] = {
-            "version": adapter.version,
-            "compute_dtype": adapter.compute_dtype(order.dtype),
+            "version": self._adapter.version,
             "implementation": f"transformers {transformers.__version__}",
-            "parameters": model.num_parameters(),
         }
-        self.model = self._placed(model.to(adapter.device).eval(), order)
+        if not order.shared:
+            self._model(order.dtype)
+            self.facts["compute_dtype"] = self._adapter.compute_dtype(order.dtype)
 
-    def _causal(self, file: ModelFile) -> Any:
+    def _model(self, dtype: str) -> TorchModel:
+        """Every mode and batch of a dtype has the same weights. Its `module` is what generates."""
+        if dtype not in self._models:
+            file, kind = self._order.file, self._adapter.types[dtype]
+            if self._order.encodes:
+                loaded = torch_models.load(file, kind)
+                model, inputs = loaded.network, loaded.inputs
+                start = {"decoder_start_token_id": inputs[-1]["fill"]}
+            else:
+                model, inputs, start = self._causal(file, kind), [{"name": "input_ids"}], {}
+            # The model's own settings may sample, penalise repeats or stop early.
+            model.generation_config = transformers.GenerationConfig(
+                do_sample=False, pad_token_id=0, **start
+            )
+            self.facts["parameters"] = model.num_parameters()
+            placed = self._placed(model.to(self._adapter.device).eval(), kind)
+            self._models[dtype] = TorchModel(model, placed, inputs, "transformers")
+        return self._models[dtype]
+
+    def _causal(self, file: ModelFile, dtype: Any) -> Any:
         try:
             with torch_models.asking_for_trust():
                 return transformers.AutoModelForCausalLM.from_pretrained(
                     file.path,
-                    dtype=self._dtype,
+                    dtype=dtype,
                     trust_remote_code=file.trust_remote_code,
                     local_files_only=True,
                 )
@@ -66,20 +69,24 @@ class Engine:
                 raise
             raise Unsupported("it is not a model that generates text from text alone") from error
 
-    def _placed(self, model: Any, order: EngineOrder) -> Any:
+    def _placed(self, model: Any, dtype: Any) -> Any:
         return model
+
+    def _is_its_own_reference(self, model: Any) -> bool:
+        return True
 
     def profile(self, prompts: Mapping[str, Array], folder: str, backward: bool) -> dict[str, Any]:
         """The prompt up to its last token's logits, then one step with the cache."""
-        model, state = self.model, {}
+        if self._order.target.mode != "eager":
+            raise Unsupported("a text generator is profiled in eager mode only")
+        model, state = self._model(self._order.dtype).module, {}
         tokens = torch.tensor(prompts["input_ids"], device=self._adapter.device)
-        takes = inspect.signature(model.forward).parameters
-        last = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        last, name = last_logits_only(model), cache_name(model)
 
         @torch.inference_mode()  # type: ignore[untyped-decorator]
         def prompt() -> None:
             found = model(tokens, use_cache=True, **last)
-            state.update({k: found[k] for k in ("past_key_values", "cache_params") if k in found})
+            state.update({name: found[name]} if name in found else {})
 
         @torch.inference_mode()  # type: ignore[untyped-decorator]
         def decode() -> None:
@@ -93,43 +100,52 @@ class Engine:
             phases = {"training step": torch_profiler.training_step(model, lambda: [loss().loss])}
         return torch_profiler.record(phases, model, self._adapter, folder)
 
-    @torch.inference_mode()  # type: ignore[untyped-decorator]
-    def generate(self, prompts: Mapping[str, Array], steps: int) -> Reply:
-        accelerator, stopwatch = self._adapter.accelerator, _Stopwatch()
-        allocator = accelerator.allocator if accelerator else None
-        if allocator:
-            allocator.reset_peak()
-        device, generate = self._adapter.device, self.model.generate
-        if self._encoded:  # Whisper's own method would detect the language, and stop early.
-            generate = partial(transformers.GenerationMixin.generate, self.model)
-            tensors = self._encoded.tensors(prompts, self._dtype, device)
-            given = {x["name"]: y for x, y in zip(self._encoded.inputs, tensors, strict=True)}
-            tokens = given["decoder_input_ids"]
+    def decoder(self, variant: ModelVariant, prompts: Mapping[str, Array], steps: int) -> Decoder:
+        self._refuse_other_modes(variant)
+        adapter, model = self._adapter, self._model(variant.dtype)
+        torch.set_num_threads(variant.threads)
+        tensors = model.tensors(prompts, adapter.types[variant.dtype], adapter.device)
+        given = {x["name"]: y for x, y in zip(model.inputs, tensors, strict=True)}
+        if not self._order.encodes:
+            given["attention_mask"] = torch.ones_like(given["input_ids"])
+        if variant.mode == "eager":
+            loop = library_loop(model.module, given, steps)
         else:
-            tokens = torch.tensor(prompts["input_ids"], device=device)
-            given = {"inputs": tokens, "attention_mask": torch.ones_like(tokens)}
-        first: list[Any] = []
-
-        def keep_first(tokens: Any, scores: Any) -> Any:
-            first[:] = first or [scores[0].clone()]
-            return scores
-
-        began_s = perf_counter()
-        output = generate(
-            **given,
-            max_new_tokens=steps + 1,
-            streamer=stopwatch,
-            logits_processor=transformers.LogitsProcessorList([keep_first]),
+            how = variant.uses("compiled"), variant.uses("graph")
+            loop = StaticLoop(model.network, given["input_ids"], steps, *how)
+        logits = partial(forced_logits, model.network, loop, given, steps)
+        return Decoder(
+            partial(self._timed, loop, variant.threads),
+            partial(_likeliest, loop),
+            logits if self._is_its_own_reference(model.network) else None,
+            {**self.facts, "compute_dtype": adapter.compute_dtype(variant.dtype)},
         )
-        made = output.shape[1] - tokens.shape[1]
-        if made != steps + 1:
-            raise BadOutput(f"it made {made} tokens, not {steps + 1}")
-        if not torch.isfinite(first[0]).all():
+
+    def _refuse_other_modes(self, variant: ModelVariant) -> None:
+        if variant.uses("channels_last"):
+            raise Unsupported("channels-last is for images, and not for generating text")
+        if variant.uses("graph") and self._adapter.device.type != "cuda":
+            raise Unsupported("a CUDA graph needs an NVIDIA or AMD GPU")
+        if variant.mode != "eager" and self._order.encodes:
+            raise Unsupported("an encoder-decoder generates in eager mode only")
+
+    def _timed(self, loop: Loop, threads: int) -> Reply:
+        torch.set_num_threads(threads)
+        accelerator = self._adapter.accelerator
+        if allocator := accelerator.allocator if accelerator else None:
+            allocator.reset_peak()
+        prompt_s, step_s = loop(None)
+        return Reply(prompt_s, step_s, allocator.used_bytes() if allocator else None)
+
+
+def _likeliest(loop: Loop) -> list[list[int]]:
+    found: list[list[int]] = []
+
+    def note(logits: Any) -> None:
+        if not torch.isfinite(logits.amax(-1)).all():
             raise BadOutput("its logits are NaN or infinite; try a wider --dtype")
-        handed_s, first_s, *_ = moments_s = stopwatch.moments_s
-        return Reply(
-            first_s - (began_s if self._encoded else handed_s),  # An encoder has run by then.
-            (moments_s[-1] - first_s) / steps,
-            allocator.used_bytes() if allocator else None,
-            first[0].topk(LIKELIEST).indices.tolist(),
-        )
+        best = [int(logits[0].argmax()), *logits[0].topk(LIKELIEST).indices.tolist()]
+        found.append(list(dict.fromkeys(best)))
+
+    loop(note)
+    return found

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Mapping
 from ctypes import byref
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import count
@@ -13,7 +14,7 @@ from typing import Any
 
 from jido.backends import cuda_driver
 from jido.backends.adapter import BadOutput, NoDevice, Unsupported
-from jido.backends.engine import LIKELIEST, EngineOrder, Reply
+from jido.backends.engine import LIKELIEST, Decoder, EngineOrder, ModelVariant, Reply
 from jido.dtypes import DTYPES, Array
 
 _BLOCK_TOKENS = 128
@@ -83,7 +84,9 @@ class Engine:
             )
         self._on_cpu = kind == "cpu"
         self._device = None if self._on_cpu else getattr(import_module("torch"), built)
-        self._sampling = vllm.SamplingParams
+        self._sampling = partial(
+            vllm.SamplingParams, temperature=0, ignore_eos=True, detokenize=False
+        )
         blocks = order.most_sequences * (math.ceil(order.most_tokens / _BLOCK_TOKENS) + 1) + 1
         _count_blocks_by_group(order.most_sequences)
         self._llm = vllm.LLM(
@@ -103,25 +106,28 @@ class Engine:
             enforce_eager=self._on_cpu,
             disable_log_stats=True,
         )
-        self._numbers = count()
-        self._latest: list[list[int]] = []
+        self._numbers, self._order = count(), order
         self.facts: dict[str, Any] = {
             "version": vllm.__version__,
             "compute_dtype": order.target.computes_in(order.dtype),
             "implementation": "eager" if self._on_cpu else "compiled, with graphs",
         }
 
-    def generate(self, given: Mapping[str, Array], steps: int) -> Reply:
-        prompts = given["input_ids"].tolist()
-        likeliest = self._likeliest(prompts[0]) if prompts != self._latest else None
-        self._latest = prompts
+    def decoder(self, variant: ModelVariant, given: Mapping[str, Array], steps: int) -> Decoder:
+        prompts, order = given["input_ids"].tolist(), self._order
+        if variant.dtype != order.dtype or len(prompts) > order.most_sequences:
+            raise Unsupported(
+                f"this vLLM was started for {order.most_sequences} sequences in {order.dtype}"
+            )
+        timed = partial(self._generate, prompts, steps)
+        return Decoder(timed, partial(self._likeliest, prompts, steps))
+
+    def _generate(self, prompts: list[list[int]], steps: int) -> Reply:
         module = self._device
         if module:
             module.reset_peak_memory_stats()
         engine, made = self._llm.llm_engine, {}
-        wanted = self._sampling(
-            temperature=0, max_tokens=steps + 1, ignore_eos=True, detokenize=False
-        )
+        wanted = self._sampling(max_tokens=steps + 1)
         began_s, first_s, in_turns = perf_counter(), None, False
         for prompt in prompts:
             engine.add_request(f"pass-{next(self._numbers)}", {"prompt_token_ids": prompt}, wanted)
@@ -137,10 +143,12 @@ class Engine:
         if in_turns:
             raise Unsupported("vLLM ran the batch's sequences in turns; try a smaller --batch")
         peak_bytes = module.max_memory_allocated() if module else None
-        return Reply(first_s - began_s, (ended_s - first_s) / steps, peak_bytes or None, likeliest)
+        return Reply(first_s - began_s, (ended_s - first_s) / steps, peak_bytes or None)
 
-    def _likeliest(self, prompt: list[int]) -> list[int]:
+    def _likeliest(self, prompts: list[list[int]], steps: int) -> list[list[int]]:
         """Apart from the timed passes, since asking for them costs time."""
-        wanted = self._sampling(temperature=0, max_tokens=1, logprobs=LIKELIEST, detokenize=False)
-        (answer,) = self._llm.generate({"prompt_token_ids": prompt}, wanted, use_tqdm=False)
-        return list(answer.outputs[0].logprobs[0])
+        wanted = self._sampling(max_tokens=steps + 1, logprobs=LIKELIEST)
+        requests = [{"prompt_token_ids": each} for each in prompts]
+        first = self._llm.generate(requests, wanted, use_tqdm=False)[0].outputs[0]
+        pairs = zip(first.token_ids, first.logprobs, strict=True)
+        return [list(dict.fromkeys([chosen, *others])) for chosen, others in pairs]

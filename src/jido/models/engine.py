@@ -103,6 +103,8 @@ class ModelEngine:
         asked = [f"threads={self.asked_threads}"] if self.asked_threads else []
         parts = [f"{op}.v1", name, sizes, *asked, self.dtype, who.label, who.placement.id]
         provider = {"provider": who.provider} if who.provider else {}
+        # Eager generation has no mode, as in the results from before there were others.
+        usual = who.backend_mode if len(self.backend.modes) > 1 and not self.generates else None
         return Case(
             case_id="/".join(filter(None, parts)),
             op=op,
@@ -110,7 +112,7 @@ class ModelEngine:
             params={**params, "model": name, **provider},
             dtype=self.dtype,
             backend=who.backend,
-            mode=who.backend_mode if len(self.backend.modes) > 1 and not self.generates else None,
+            mode=who.variant or usual,
             device=who.placement.id,
             threads=None if who.placement.device else self.threads,
             env=who.env,

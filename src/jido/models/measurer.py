@@ -15,6 +15,7 @@ from jido.harness.session import Session, refuse_if_changed
 from jido.models import language
 from jido.models.engine import Absent, ModelEngine, Params
 from jido.models.forward import Forward
+from jido.models.language import Generation
 from jido.models.original import Original
 from jido.models.perplexity import Perplexities
 from jido.models.plan import ModelSet
@@ -93,6 +94,7 @@ def load(
             model.parameters = facts.get("parameters") or model.parameters
     found.compile_s = facts["load_s"]
     engine.note_facts(found, facts)
+    found.notices += language.held_back(engine, facts.get("cpu_features"))
     return loaded
 
 
@@ -108,7 +110,7 @@ class _ModelMeasurer:
         self._saved = {case.case_id for case in session.result.results}
         waiting = (self._waiting(each, each.engines, x) for each in series for x in each.points)
         self._time_left = TimeLeft(sum(map(len, waiting)))
-        self._likeliest: dict[object, list[int]] = {}
+        self._likeliest: language.Likeliest = {}
         self._perplexities = Perplexities(quality_text)
 
     def _waiting(
@@ -133,27 +135,17 @@ class _ModelMeasurer:
                     series.original.forget_answers(series.points[:1])
             self._workers.stop()
 
-    def _make_ready(
-        self, series: ModelSet, engine: ModelEngine, found: Observed, point: Params, copies: int
-    ) -> None:
-        session, workers, original = self._session, self._workers, series.original
+    def _count_cpu_s(self, seconds: float) -> None:
+        self._workers.ended_cpu_s += seconds
+
+    def _variant(
+        self, series: ModelSet, engine: ModelEngine, point: Params
+    ) -> Forward | Generation:
+        found, original = Observed(), series.original
         if original and not engine.generates:
-            forward = Forward(original, engine, point, found)
-            forward.make_file()
-            forward.bind(load(session, workers, engine, found, min(max(copies, 1), 2)))
-            found.sampler = forward.sampler()
-            return
-        if original:
-            original.check_length(point)
-        else:
-            language.check_context(engine, point)
-        load(session, workers, engine, found, 1)
-        prompts, params = (
-            original.batch(point) if original else None,
-            language.params(engine, point),
-        )
-        language.make_ready(engine, found, workers, params, self._likeliest, prompts)
+            return Forward(original, engine, point, found)
         self._perplexities.note(engine, found)
+        return Generation(engine, point, found, original, self._likeliest, self._count_cpu_s)
 
     def _measure(
         self,
@@ -165,22 +157,29 @@ class _ModelMeasurer:
     ) -> None:
         session, first = self._session, engines[0]
         sizes = " x ".join(map(str, point.values()))
-        measured = {engine: Observed() for engine in engines}
-        for engine, found in measured.items():
+        variants = [self._variant(series, engine, point) for engine in engines]
+        for each in variants:
+            engine, found = each.engine, each.found
             session.announce(f"{engine.who.label} {engine.dtype} {sizes}", self._left_s)
             with found.failing_alone():
-                self._make_ready(series, engine, found, point, copies)
+                each.make_file()
+                processes = 1 if engine.generates else min(max(copies, 1), 2)
+                each.bind(load(session, self._workers, engine, found, processes))
+                found.sampler = each.sampler()
         session.announce(f"{first.source.facts.name} {sizes}")
-        scheduler.time(list(measured.values()), first.threads, _PATIENCE_S)
-        cases = []
-        for engine, found in measured.items():
-            if isinstance(found.failure, Absent) and engine.who.env:
+        scheduler.time([each.found for each in variants], first.threads, _PATIENCE_S)
+        cases, machine = [], session.result.machine
+        facts = {"method": "wall_clock", "interleaved": bool(copies)}
+        for each in variants:
+            if isinstance(each.found.failure, Absent) and each.engine.who.env:
                 continue  # What another interpreter has is known only now.
-            sampler = found.end_rounds()
-            for named in series.named_cases(engine, point):
-                steps = sampler.token_samples_s if sampler and named.op == "generate" else None
-                facts = {"method": "wall_clock", "interleaved": bool(copies)}
-                timing = sampler.timing(steps, **facts) if sampler else None
-                cases.append(build_case(named, found, session.result.machine, timing))
+            sampler = each.found.end_rounds()
+            if isinstance(each, Generation):
+                cases += each.cases(sampler, machine, **facts)
+            else:
+                timing = sampler.timing(None, **facts) if sampler else None
+                cases.append(build_case(each.named_case(), each.found, machine, timing))
         session.add(cases)
+        for each in variants:
+            each.release()
         self._time_left.finish(len(engines))

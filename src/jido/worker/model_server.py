@@ -2,18 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from time import perf_counter
-from typing import Any
-
-import numpy as np
 
 from jido.backends import cuda_driver
 from jido.backends.adapter import NoDevice, Target, Unsupported
 from jido.backends.engine import (
     EngineOrder,
     GraphEngine,
-    LanguageEngine,
     ModelFile,
     ModelVariant,
     Stream,
@@ -23,18 +18,13 @@ from jido.timing import blocks
 from jido.timing.streams import Streams
 from jido.wire import Message
 from jido.worker import memory
-from jido.worker.buffers import Offers, taken
+from jido.worker.buffers import Offers
 from jido.worker.failures import absent_reply
+from jido.worker.generation import GenerationRequests
+from jido.worker.generation import feeds_of as _feeds
 from jido.worker.lifetime import dying_with_parent
 
 _WARM_LIMIT_S = 0.5
-
-
-def _feeds(given: dict[str, Any]) -> dict[str, Array]:
-    """Those of an offer, or else random tokens of a `shape`."""
-    if "shape" not in given:
-        return taken(given)
-    return {"input_ids": np.random.default_rng(0).integers(0, given["below"], given["shape"])}
 
 
 class _Bound:
@@ -77,15 +67,14 @@ class _Bound:
             self._together.close()
 
 
-class ModelServer:
+class ModelServer(GenerationRequests):
     user_file: str | None = None
-    language: LanguageEngine
     graph: GraphEngine
 
     def __init__(self) -> None:
         self._bound: dict[str, _Bound] = {}
         self._held_bytes, self._offers = 0, Offers()
-        self._prompts: Mapping[str, Array] = {}
+        self.decoders = {}
 
     def is_spoiled_by(self, request: Message) -> bool:
         """An engine keeps its streams to itself, so a lost device shows in the next request."""
@@ -111,21 +100,6 @@ class ModelServer:
         return Message(
             "ok", {**self.graph.facts, "load_s": perf_counter() - began_s, "children": children}
         )
-
-    def prompt(self, request: Message) -> Message:
-        """What to `generate` from, from now on."""
-        self._prompts = _feeds(request.fields["feeds"])
-        return Message("ok")
-
-    def generate(self, request: Message) -> Message:
-        memory.reset_family_peak()
-        reply = asdict(self.language.generate(self._prompts, request.fields["steps"]))
-        if reply["peak_bytes"] is None and self.target.device == "cpu":
-            reply["peak_bytes"] = memory.family_peak_bytes() or None
-        return Message("ok", reply)
-
-    def perplexity(self, request: Message) -> Message:
-        return Message("ok", self.language.perplexity(**request.fields))  # type: ignore[attr-defined]
 
     def profile(self, request: Message) -> Message:
         """The paths of the traces, and the times of plain passes."""

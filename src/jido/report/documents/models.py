@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from jido.analysis import decoding
 from jido.analysis.grouping import grouped
 from jido.report import units, view
 from jido.report.document import Block, Cell, Note, Section, Table
@@ -11,6 +12,11 @@ from jido.schema.model import ModelFacts, Quality
 from jido.schema.result import Case, Result
 
 _TOKENS_KEY = "First is the time to the first token. Tokens a second are for the whole batch."
+_LIMIT_KEY = (
+    "The limit is the rate at which the GPU's memory can deliver the weights and the cache that "
+    "each step reads."
+)
+_LOGITS_KEY = "The error is the logits' relative distance from those of a pass without a cache."
 _NOUNS = {"arrays": "sample", "text": "line", "images": "image"}
 
 
@@ -26,11 +32,25 @@ def sections(result: Result, brief: bool) -> Iterator[Section]:
         blocks: list[Block] = [table]
         if number == len(tables):
             if any(case.op != "infer" for case in result.results):
-                blocks.append(Note(_TOKENS_KEY, "dim"))
+                blocks += _generation_key(
+                    [case for case in result.results if case.op == "generate"]
+                )
             blocks += quality_key(result.results)
             blocks += legend(result, tails=not brief)
         what = ", generating," if (device, name, True) in tables and not forward else ""
         yield Section(f"{name}{what} on {view.device_title(result, device) or 'cpu'}", blocks)
+
+
+def _generation_key(steps: Sequence[Case]) -> list[Note]:
+    said = [_TOKENS_KEY]
+    said += [_LIMIT_KEY] * any(map(limit_text, steps))
+    said += [_LOGITS_KEY] * any(case.error for case in steps)
+    return [Note(text, "dim") for text in said]
+
+
+def limit_text(case: Case) -> str:
+    """A generator's share of its memory's limit. It is blank where that is unknown."""
+    return next((units.share(x.value / 100) for x in case.metrics if x.name == decoding.SHARE), "")
 
 
 def inputs_text(quality: Quality) -> str:
@@ -143,14 +163,13 @@ def _generation_table(cases: Sequence[Case], ggufs: dict[str, ModelFacts], brief
         engines = grouped(own, lambda case: (case.params.get("model"), case.dtype, case.label))
         rows += [[point], *(_generation_row(each, file_of(each[0])) for each in engines.values())]
     header = ["model", "size"] if file_of(cases[0]) else ["engine", "dtype"]
-    header += ["first", "prompt/s", "±", "new/s", "±", "perplexity", "KL", "top-1"]
-    header += ["speed-up", "verdict", "memory", ""]
-    optional = [header.index(name) for name in ("top-1", "memory", "first", "verdict")]
-    if not brief:
-        margins = [at for at, name in enumerate(header) if name == "±"]
-        names = ("top-1", "memory", "first", "KL", "perplexity", "speed-up", "prompt/s")
-        optional = [*margins, *map(header.index, names)]
-    return Table(header, rows, "<>>>>>>>>>><><", optional).without_empty_columns()
+    header += ["first", "prompt/s", "±", "new/s", "±", "of limit", "error", "perplexity", "KL"]
+    header += ["top-1", "speed-up", "verdict", "memory", ""]
+    margins = [at for at, name in enumerate(header) if name == "±"]
+    names = ["top-1", "memory", "first", "error", "prompt/s"]
+    names += ["verdict"] if brief else ["KL", "perplexity", "of limit", "speed-up"]
+    optional = [*margins, *map(header.index, names)]
+    return Table(header, rows, "<>>>>>>>>>>>><><", optional).without_empty_columns()
 
 
 def _generation_row(cases: Sequence[Case], file: ModelFacts | None) -> list[Cell | str]:
@@ -170,5 +189,6 @@ def _generation_row(cases: Sequence[Case], file: ModelFacts | None) -> list[Cell
         row.append(units.margin(timing.median_s, timing.ci95_s) if timing and rate else "")
     _, top1, perplexity, divergence = quality_cells(first.quality)
     verdict = last.speedup.verdict if last.speedup and last.speedup.baseline != last.label else ""
+    row += [limit_text(last), error_text(last.error.relative) if last.error else ""]
     row += [perplexity, divergence, top1, speedup_cell(last), verdict]
     return [*row, units.size(first.peak_memory_bytes), remarks(cases)]

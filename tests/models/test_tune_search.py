@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from jido.backends import MODEL_MODES
 from jido.harness.implementation import Implementation
 from jido.models.tuning.job import TuneJob
-from jido.models.tuning.search import Probed, Score, SetupSearch
+from jido.models.tuning.search import Limits, Probed, Score, SetupSearch
 from jido.models.tuning.space import Family, Setup, Space, layouts
-from jido.schema.model import TuneSettings
 from tests.support.made_up import case, rounds, timing
 
-BATCHES = (1, 2, 4, 8, 16, 32, 64)
+BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 
 class Scripted:
@@ -45,18 +45,20 @@ class Scripted:
         self.spent_s += sum(rounds * max(3 * self.call_s(each), 0.06) for each in setups)
         return {
             each: Probed(
-                [self.call_s(each) * d * self.rng.lognormvariate(0, self.noise) for d in drift],
-                self.is_exact(each),
+                [self.call_s(each) * d * self.rng.lognormvariate(0, self.noise) for d in drift]
             )
             for each in setups
         }
+
+    def check(self, setup):
+        return self.is_exact(setup)
 
     def keep_only(self, setups):
         self.kept = list(setups)
 
 
 def searched(engines, limit_s=None, left_s=lambda: math.inf):
-    search = SetupSearch(engines.space, engines, limit_s, math.inf, left_s)
+    search = SetupSearch(engines.space, engines, Limits(limit_s), math.inf, left_s)
     search.run()
     return search
 
@@ -96,10 +98,10 @@ def test_the_choice_keeps_the_baselines_timing_from_its_own_confirmation():
         return cases[setup]
 
     cases, confirmed_s = {plain: timed(0.5)}, {first: (0.95, 0.6), second: (1.2, 0.9)}
-    prober = SimpleNamespace(cases=cases, confirm=confirm, is_exact_enough=bool)
-    search = SetupSearch(Scripted(0).space, prober, 1.0, math.inf, lambda: math.inf)
+    prober = SimpleNamespace(cases=cases, confirm=confirm, first_token_s=lambda setup: (0, 0))
+    search = SetupSearch(Scripted(0).space, prober, Limits(1.0), math.inf, lambda: math.inf)
     search.scores = {first: Score(100, 0.8, True), second: Score(95, 0.4, True)}
-    job = SimpleNamespace(_limits=TuneSettings(max_p99_s=1.0), _confirmed={})
+    job = SimpleNamespace(is_exact_enough=bool, _confirmed={})
     assert TuneJob._confirm(job, search, prober) == first
     assert [cases[each].timing.median_s for each in (first, second, plain)] == [0.95, 1.2, 0.6]
 
@@ -121,3 +123,76 @@ def test_a_spent_budget_ends_the_search_and_says_so():
 )
 def test_the_cores_are_shared_out(cores, threads, streams, expected):
     assert layouts(cores, threads, streams) == expected
+
+
+class OnH100:
+    """ResNet-50, by the lines through the recorded search and the probes' gains of each technique.
+
+    A call takes the longer of Python's launching and the GPU's work.
+    """
+
+    def __init__(self, graphs_work=True):
+        gpu = SimpleNamespace(device="cuda:0")
+        engines = [
+            Implementation("pytorch", "pytorch", variant=None if x == "eager" else x, placement=gpu)
+            for x in MODEL_MODES
+        ]
+        engines.append(Implementation("onnxruntime", "onnxruntime", placement=gpu))
+        families = [Family(who, dtype) for dtype in ("fp32", "fp16", "bf16") for who in engines]
+        batches = (*BATCHES, 96, 128, 192, 256, 384, 512)
+        self.space = Space(families, [(16, 1)], {b: {"batch": b} for b in batches}, [])
+        self.loaded, self.checked, self.graphs_work = [], [], graphs_work
+
+    def call_s(self, setup):
+        uses = setup.family.techniques
+        sample_s = {"fp32": 400e-6, "fp16": 107e-6, "bf16": 112e-6}[setup.family.dtype]
+        sample_s *= 0.42 if "compiled" in uses else 0.8 if "channels_last" in uses else 1
+        launching_s = 0 if "graph" in uses else 2e-3 if "compiled" in uses else 6e-3
+        return max(launching_s, 1e-3 + setup.batch * sample_s)
+
+    def probe(self, setups, rounds):
+        self.loaded += [each for each in setups if each not in self.loaded]
+        able = (x for x in setups if self.graphs_work or "graph" not in x.family.techniques)
+        return {each: Probed([self.call_s(each)] * rounds) for each in able}
+
+    def check(self, setup):
+        self.checked.append(len(self.loaded))
+        return True
+
+    def keep_only(self, setups):
+        self.kept = list(setups)
+
+
+@pytest.mark.parametrize("graphs_work", [True, False])
+def test_on_a_gpu_the_winning_mode_gets_the_batch_that_uses_the_limit(graphs_work):
+    engines = OnH100(graphs_work)
+    choice = searched(engines, 0.01).ranked()[0]
+    assert (choice.family.compiles, choice.family.dtype, choice.batch) == (True, "fp16", 128)
+    assert ("graph" in choice.family.techniques) == graphs_work
+    compiled = [x for x in engines.loaded if x.family.compiles]
+    assert (len(compiled) <= 2, len(engines.loaded) <= 36) == (True, True)
+
+
+def test_each_engine_gets_a_brief_try_in_16_bits_before_anything_long():
+    engines = OnH100()
+    searched(engines, 0.01)
+    firsts = [(x.family.who.label, x.family.dtype, x.batch) for x in engines.loaded[:2]]
+    assert firsts == [("pytorch:graph+channels_last", "fp16", 1), ("onnxruntime", "fp16", 1)]
+    briefly = engines.loaded[: engines.checked[0]]
+    assert ({x.batch for x in briefly}, len({x.family.kind for x in briefly})) == ({1}, 6)
+
+
+def test_a_limit_that_only_compiling_meets_is_met():
+    choice = searched(OnH100(graphs_work=False), 0.003).ranked()[0]
+    assert choice.family.compiles
+
+
+def test_the_first_token_has_its_own_limit():
+    engines = OnH100()
+    probe = engines.probe
+    engines.probe = lambda setups, rounds: {
+        x: Probed(each.rounds_s, 0.01 * x.batch) for x, each in probe(setups, rounds).items()
+    }
+    search = SetupSearch(engines.space, engines, Limits(1.0, 0.3), math.inf, lambda: math.inf)
+    search.run()
+    assert search.ranked()[0].batch == 24

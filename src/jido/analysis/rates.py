@@ -118,9 +118,10 @@ def metrics_of(case: Case, seconds: float) -> list[Metric]:
 
 
 def throughput(case: Case) -> float | None:
-    """Samples a second. A model without a batch has one sample in a call."""
+    """Samples or generated tokens a second. A model without a batch has one sample in a call."""
     rates = {each.name: each.value for each in case.metrics}
-    return rates.get("samples_per_s") or rates.get("inferences_per_s")
+    names = ("samples_per_s", "inferences_per_s", "generation_tokens_per_s")
+    return next(filter(None, map(rates.get, names)), None)
 
 
 def headline(case: Case) -> tuple[float, str] | None:

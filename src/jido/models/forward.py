@@ -7,12 +7,13 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from jido.harness.cases import Observed
+from jido.harness.cases import Observed, build_case
 from jido.harness.process import Failure, Worker
 from jido.harness.sampler import CPU_RHYTHM, DEVICE_RHYTHM, Sampler
 from jido.models.engine import LOAD_LIMIT_S, Absent, ModelEngine, Params
 from jido.models.original import CHECK_LIMIT_S, Answers, Original
 from jido.ops.check import Judgement
+from jido.schema.machine import Machine
 from jido.schema.model import Quality
 from jido.schema.record import Notice
 from jido.schema.result import Case
@@ -111,6 +112,16 @@ class Forward:
                 found.compile_s = (found.compile_s or 0.0) + reply["load_s"]
             self._check(worker, whole and not number, keep=not number)
 
+    def check(self) -> None:
+        """On all the samples, after a `bind` that was not whole."""
+        self.found.notices.clear()
+        self._check(self.workers[0], whole=True, keep=True)
+
+    def cases(self, sampler: Sampler | None, machine: Machine, **facts: Any) -> list[Case]:
+        """Its one case, from a closed sampler. `facts` are those of a `Timing`."""
+        timing = sampler.timing(None, **facts) if sampler else None
+        return [build_case(self.named_case(), self.found, machine, timing)]
+
     def release(self) -> None:
         for worker in (each for each in self.workers if each.alive):
             with self.found.failing_alone():
@@ -186,7 +197,11 @@ class Forward:
             )
             found.notices.append(Notice(code="large_error", message=message))
         agreed = found.quality.agreement
-        if original.input_kind != "random" and agreed is not None and agreed < DEFAULT_MIN_AGREEMENT:
+        if (
+            original.input_kind != "random"
+            and agreed is not None
+            and agreed < DEFAULT_MIN_AGREEMENT
+        ):
             message = (
                 f"Only {agreed:.1%} of its predictions on your samples are the original's, "
                 "whatever its error says. Test its accuracy."

@@ -59,10 +59,12 @@ def _longest(engine: ModelEngine) -> int | None:
     return geometry.max_context if geometry else None
 
 
-def with_room(engine: ModelEngine) -> ModelEngine:
+def with_room(engine: ModelEngine, among: Sequence[Params] = ()) -> ModelEngine:
     """Sized for the largest of the points that the model's context holds."""
     longest = _longest(engine)
-    fitting = [each for each in points(engine.options) if not longest or _tokens(each) <= longest]
+    fitting = [
+        each for each in among or points(engine.options) if not longest or _tokens(each) <= longest
+    ]
     return replace(
         engine,
         most_tokens=max(map(_tokens, fitting), default=0),

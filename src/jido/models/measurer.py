@@ -135,9 +135,6 @@ class _ModelMeasurer:
                     series.original.forget_answers(series.points[:1])
             self._workers.stop()
 
-    def _count_cpu_s(self, seconds: float) -> None:
-        self._workers.ended_cpu_s += seconds
-
     def _variant(
         self, series: ModelSet, engine: ModelEngine, point: Params
     ) -> Forward | Generation:
@@ -145,7 +142,7 @@ class _ModelMeasurer:
         if original and not engine.generates:
             return Forward(original, engine, point, found)
         self._perplexities.note(engine, found)
-        return Generation(engine, point, found, original, self._likeliest, self._count_cpu_s)
+        return Generation(engine, point, found, original, self._likeliest, self._workers.count_s)
 
     def _measure(
         self,
@@ -173,12 +170,7 @@ class _ModelMeasurer:
         for each in variants:
             if isinstance(each.found.failure, Absent) and each.engine.who.env:
                 continue  # What another interpreter has is known only now.
-            sampler = each.found.end_rounds()
-            if isinstance(each, Generation):
-                cases += each.cases(sampler, machine, **facts)
-            else:
-                timing = sampler.timing(None, **facts) if sampler else None
-                cases.append(build_case(each.named_case(), each.found, machine, timing))
+            cases += each.cases(each.found.end_rounds(), machine, **facts)
         session.add(cases)
         for each in variants:
             each.release()

@@ -82,6 +82,6 @@ def picks(rows: Sequence[Row]) -> Iterator[ModelPick]:
             citations=cite([row]),
             model=model,
             dtype=choice.dtype,
-            samples_per_s=choice.samples_per_s,
+            samples_per_s=None if choice.ttft_p99_s else choice.samples_per_s,
             error=choice.error,
         )

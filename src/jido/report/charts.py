@@ -268,7 +268,10 @@ def trade_off(result: Result) -> Iterator[Plot]:
         error = max(each.error or 0 for each in own)
         named = f"{name} (error {error:.2g})" if error >= 1e-3 else name
         series.append(Series(named, list(map(point, own)), hue, "dots"))
-    x, y = Axis("p99 of a call, ms", log=True, unit="ms"), _rate_axis(view.rate_unit(shown[0]), series)
+    x, y = (
+        Axis("p99 of a call, ms", log=True, unit="ms"),
+        _rate_axis(view.rate_unit(shown[0]), series),
+    )
     if tuning.max_p99_s:
         rates = [each.samples_per_s for each in shown]
         heights = min(rates) if y.log else 0.0, max(rates)

@@ -11,7 +11,13 @@ CONFIRMING_CALLS, CONFIRMING_PASSES = 300, 10
 DEFAULT_MAX_ERROR, DEFAULT_MIN_AGREEMENT = 0.02, 0.99
 
 Standing = Literal[
-    "chosen", "not_chosen", "over_p99", "over_ttft", "over_error", "changes_predictions", "unchecked"
+    "chosen",
+    "not_chosen",
+    "over_p99",
+    "over_ttft",
+    "over_error",
+    "changes_predictions",
+    "unchecked",
 ]
 INEXACT: tuple[Standing, ...] = ("over_error", "changes_predictions", "unchecked")
 

@@ -9,14 +9,13 @@ import re
 from statistics import fmean, median, median_high, median_low
 
 from jido.analysis.derive.cases import timed_tasks
+from jido.analysis.derive.tuning import asked_of, set_limits
 from jido.analysis.grouping import grouped
 from jido.analysis.rates import has_own_operation, problem_of
 from jido.analysis.runbook import BENCHMARKS, by_benchmark
 from jido.analysis.scoring.profiles import REFERENCE, choose_profile, profile_names
 from jido.dtypes import DTYPES
 from jido.hardware.peaks import add_peaks
-from jido.models.options import DEFAULT_MAX_ERROR
-from jido.schema.model import TuneSettings
 from jido.schema.profile import MOST_PASSES_KEPT, OTHERS, OUTSIDE, ModelProfile, Operator
 from jido.schema.qualification import Profile, Qualification
 from jido.schema.result import Case, Result
@@ -46,10 +45,8 @@ def correct_facts(result: Result) -> None:
         least = min((c.work for c in task if c.work), key=lambda work: work.flops, default=None)
         for case in task:
             case.work = least
-    if tuning := result.tuning:
-        limits = (result.settings.model and result.settings.model.tune) or TuneSettings()
-        tuning.max_p99_s = limits.max_p99_s
-        tuning.max_error = DEFAULT_MAX_ERROR if limits.max_error is None else limits.max_error
+    if result.tuning:
+        set_limits(result.tuning, asked_of(result))
     if result.profile:
         _correct_profile(result.profile)
     if result.qualification:

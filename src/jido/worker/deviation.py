@@ -18,7 +18,6 @@ _QUANTIZED_TOLERANCE = 0.25
 _QUANTIZER_TOLERANCE = 0.5
 
 
-
 def tolerance(dtype: str, quantized_by_jido: bool) -> float:
     usual = _QUANTIZER_TOLERANCE if quantized_by_jido else _QUANTIZED_TOLERANCE
     return (DTYPES[dtype].model_tolerance if dtype in DTYPES else None) or usual

@@ -6,11 +6,34 @@ from jido.analysis.rates import throughput
 from jido.analysis.stats import kept_samples
 from jido.schema.model import TuneSettings
 from jido.schema.result import Case, Result
-from jido.schema.tuning import CONFIRMING_CALLS, CONFIRMING_PASSES, INEXACT, Candidate, Standing, Tuning
+from jido.schema.tuning import (
+    CONFIRMING_CALLS,
+    CONFIRMING_PASSES,
+    DEFAULT_MAX_ERROR,
+    DEFAULT_MIN_AGREEMENT,
+    INEXACT,
+    Candidate,
+    Standing,
+    Tuning,
+)
 
 LEAST_PREDICTIONS = 100
 """Fewer samples cannot show that 99% of the predictions agree."""
 _MOST_EXCUSED_ERROR = 0.1
+
+
+def asked_of(result: Result) -> TuneSettings:
+    return (result.settings.model and result.settings.model.tune) or TuneSettings()
+
+
+def set_limits(tuning: Tuning, asked: TuneSettings) -> None:
+    """A result from before there was a limit on agreement stays without one."""
+    tuning.max_p99_s, tuning.max_ttft_s = asked.max_p99_s or asked.max_tpot_s, asked.max_ttft_s
+    tuning.max_error = DEFAULT_MAX_ERROR if asked.max_error is None else asked.max_error
+    if asked.min_agreement is not None:
+        tuning.min_agreement = asked.min_agreement
+    elif tuning.min_agreement is not None:
+        tuning.min_agreement = DEFAULT_MIN_AGREEMENT
 
 
 def derive_tuning(result: Result, tuning: Tuning) -> None:
@@ -47,7 +70,9 @@ def candidate_of(case: Case) -> Candidate:
         dtype=case.dtype or "",
         threads=case.threads or 1,
         streams=streams if isinstance(streams, int) else 1,
-        batch=batch if case.op == "generate" and isinstance(batch, int) else case.samples_per_call or 1,
+        batch=batch
+        if case.op == "generate" and isinstance(batch, int)
+        else case.samples_per_call or 1,
         samples_per_s=throughput(case) or 0.0,
         p99_s=case.timing.p99_s,
         samples=len(kept_samples(case.timing.rounds)),
@@ -86,7 +111,7 @@ def inexactness(candidate: Candidate, tuning: Tuning, asked: TuneSettings) -> St
 
 
 def _standing(candidate: Candidate, tuning: Tuning, result: Result) -> Standing:
-    asked = (result.settings.model and result.settings.model.tune) or TuneSettings()
+    asked = asked_of(result)
     if candidate.error is None:
         # With no limit set, the model's own dtype passes. Only the search knew which that is.
         if candidate.standing in INEXACT:

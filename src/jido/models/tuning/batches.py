@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 LEAST_GAIN = 1.03
 _SLACK = 1.15
 """How far a prediction may fall short."""
-_MOST_GUESSED_CONSTANT = 0.5
+_MOST_GUESSED_CONSTANT = 0.25
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Score:
     rate: float
     """Samples a second, on the scale of the first probe."""
     call_s: float
+    """At the machine's usual pace over all the probes."""
     first_token_s: float = 0.0
     """For a text generator, whose call is one later step."""
 
@@ -37,34 +39,46 @@ class BatchSearch:
     quickest_s: float
     """The shortest call of its relatives, which stands for the constant until that is known."""
 
-    def next(self, best_rate: float, most: Callable[[int], float]) -> int | None:
-        """`most` gives the largest batch to go to, from one that fits."""
-        known = {batch: score for batch, score in self.tried.items() if score}
+    @cached_property
+    def _known(self) -> dict[int, Score]:
+        return {batch: score for batch, score in self.tried.items() if score}
+
+    @cached_property
+    def _largest_that_fits(self) -> int:
+        return max((batch for batch, score in self._known.items() if self.fits(score)), default=0)
+
+    @cached_property
+    def guesses(self) -> dict[int, Score]:
+        """Of the batches worth trying, between the largest that fits and the next that does not."""
+        known, low = self._known, self._largest_that_fits
         if not known:
-            return None
-        low = max((batch for batch in known if self.fits(known[batch])), default=0)
+            return {}
         high = min((batch for batch in self.tried if batch > low), default=self.batches[-1] + 1)
         at = low or min(known)
         other = high if low and high in known else max((x for x in known if x < at), default=None)
-        guesses = {x: self._guess(known, at, other, x) for x in self.batches if low < x < high}
-        able = [batch for batch, guess in guesses.items() if self.is_worth_trying(guess)]
-        if not able or guesses[able[-1]].rate * _SLACK < best_rate:
+        between = ((x, self._guess(at, other, x)) for x in self.batches if low < x < high)
+        return {batch: guess for batch, guess in between if self.is_worth_trying(guess)}
+
+    def next(self, best_rate: float, most: Callable[[int], float]) -> int | None:
+        """`most` gives the largest batch to go to, from one that fits."""
+        known, low, guesses = self._known, self._largest_that_fits, self.guesses
+        if not guesses or guesses[max(guesses)].rate * _SLACK < best_rate:
             return None
         if not low:
-            return able[-1]
+            return max(guesses)
         # One probe may be unlucky, so a batch is given up only once four times it gains nothing.
         earlier = [known[x].rate for x in known if 4 * x <= low]
         later = max(known[x].rate for x in known if low < 4 * x <= 4 * low)
         if earlier and later < LEAST_GAIN * max(earlier):
             return None
-        batch = max((x for x in able if x <= most(low)), default=able[0])
+        batch = max((x for x in guesses if x <= most(low)), default=min(guesses))
         gains = guesses[batch].rate >= LEAST_GAIN * known[low].rate
         return batch if gains or (batch >= 2 * low and len(known) > 1) else None
 
-    def _guess(self, known: Mapping[int, Score], at: int, other: int | None, batch: int) -> Score:
-        own = known[at]
-        if other:  # The rates, unlike the times, are free of the machine's drift.
-            call = _constant_share(at, at / own.rate, other, other / known[other].rate)
+    def _guess(self, at: int, other: int | None, batch: int) -> Score:
+        known, own = self._known, self._known[at]
+        if other:
+            call = _constant_share(at, own.call_s, other, known[other].call_s)
             first = _constant_share(at, own.first_token_s, other, known[other].first_token_s)
         elif at == self.batches[0]:
             call = first = 1.0

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from jido.analysis.derive.tuning import LEAST_PREDICTIONS, candidate_of, inexactness
+from jido.analysis.derive.tuning import LEAST_PREDICTIONS, candidate_of, inexactness, set_limits
 from jido.errors import UsageError
 from jido.harness.group import WorkerGroup
 from jido.harness.placement import Placement
@@ -69,14 +69,13 @@ class TuneJob:
         self.chosen: Variant | None = None
         self._asked = asked = result.settings.model.tune
         self._placement, self._confirmed = placement, dict[Setup, Case]()
-        least = DEFAULT_MIN_AGREEMENT if asked.min_agreement is None else asked.min_agreement
         self._tuning = Tuning(
             model=source.facts.name,
-            max_p99_s=asked.max_p99_s or asked.max_tpot_s,
-            max_ttft_s=asked.max_ttft_s,
-            max_error=DEFAULT_MAX_ERROR if asked.max_error is None else asked.max_error,
-            min_agreement=least,
+            max_p99_s=None,
+            max_error=DEFAULT_MAX_ERROR,
+            min_agreement=DEFAULT_MIN_AGREEMENT,
         )
+        set_limits(self._tuning, asked)
 
     def engine(self, family: Family) -> ModelEngine:
         settings, cpu, own = self.result.settings, self.result.machine.cpu, self._own
@@ -131,7 +130,9 @@ class TuneJob:
         choice, tuning = self._confirm(search, prober), self._tuning
         prober.save()
         self.chosen = prober.variants[choice] if choice else None
-        candidates = {x: self._candidate(x, case) for x, case in prober.cases.items() if case.timing}
+        candidates = {
+            x: self._candidate(x, case) for x, case in prober.cases.items() if case.timing
+        }
         tried = {setup.family for setup in prober.variants}
         untried = (x for x in self.space.likeliest_first() if x not in tried)
         tuning.untried = list(dict.fromkeys(f"{x.who.label} {x.dtype}" for x in untried))

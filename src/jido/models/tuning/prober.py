@@ -75,11 +75,15 @@ class EngineProber:
     def probe(self, setups: Sequence[Setup], rounds: int) -> Mapping[Setup, Probed]:
         # Where engines cannot take turns, one is not loaded again only to set the pace.
         last = self._host(setups[-1])
-        timed = (x for x in setups if self._in_turns or x not in self.cases or self._host(x) is last)
+        timed = (
+            x for x in setups if self._in_turns or x not in self.cases or self._host(x) is last
+        )
         plan = {"iterations": None, "allowance_s": 0.0, "least_rounds": rounds}
         self._time(dict.fromkeys(timed, plan))
         return {
-            setup: Probed([median(x.samples_s) for x in timing.rounds], self.first_token_s(setup)[0])
+            setup: Probed(
+                [median(x.samples_s) for x in timing.rounds], self.first_token_s(setup)[0]
+            )
             for setup in setups
             if (case := self.cases.get(setup)) and (timing := case.timing)
         }

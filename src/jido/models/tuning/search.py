@@ -4,7 +4,7 @@ Each probe includes the best setup so far, and is scored against that, so the ma
 between probes cancels.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Protocol
@@ -72,6 +72,8 @@ class SetupSearch:
         self._space, self._prober = space, prober
         self._confirming_s, self._left_s = confirming_s, left_s
         self._batches, self._tried = list(space.points), set[Setup]()
+        self._paces: list[float] = []
+        """How slow the machine was in each probe, beside the first."""
 
     def run(self, every_family: bool = False) -> None:
         """What is cheap to try comes first, so that a short budget is well spent."""
@@ -80,11 +82,12 @@ class SetupSearch:
         self._try_briefly(list(kinds.values()))
         for setup in sorted(self.scores, key=lambda each: -self.scores[each].rate):
             self._climb(setup)
-        if not plainest.compiles:  # The gain is stated against it.
-            self._try([Setup(plainest, *layout, self._batches[0])])
+        if self._is_new(plainest) and not plainest.compiles:  # The gain is stated against it.
+            self._probe([Setup(plainest, *layout, self._batches[0])])
         for leader in self._leaders(_SHARE_FOR_VARIANTS):
-            modes = (x for x in kinds[leader.family.kind] if not x.compiles)
-            self._try([replace(leader, family=each) for each in modes if self._may_gain(each)])
+            for family in kinds[leader.family.kind]:
+                if not family.compiles and self._may_gain(family):
+                    self._try([replace(leader, family=family)])
         for leader in self._leaders(_SHARE_FOR_VARIANTS):
             self._try([Setup(leader.family, *each, self._batches[0]) for each in layouts])
         self._try_compiling(kinds)
@@ -105,27 +108,30 @@ class SetupSearch:
 
         Of two that are about as fast, the one that answers sooner is the better.
         """
-        left = {
-            setup: score
-            for setup, score in self.scores.items()
-            if self.exact.get(setup.family, True) and self.used(setup) * tail <= 1
-        }
-        order = []
+        left, order = sorted(self._able(tail), key=lambda pair: -pair[1].rate), []
         while left:
-            least = max(score.rate for score in left.values()) / LEAST_GAIN
-            order.append(
-                min((x for x in left if left[x].rate >= least), key=lambda x: left[x].call_s)
-            )
-            del left[order[-1]]
+            close = [x.call_s for _, x in left if x.rate * LEAST_GAIN >= left[0][1].rate]
+            order.append(left.pop(close.index(min(close)))[0])
         return order
 
+    def _able(self, tail: float) -> Iterator[tuple[Setup, Score]]:
+        for setup, score in self.scores.items():
+            in_time = self.limits.used(score.call_s, score.first_token_s) * tail <= 1
+            if in_time and self.exact.get(setup.family, True):
+                yield setup, score
+
     def _best_rate(self) -> float:
-        return max((self.scores[each].rate for each in self.ranked()), default=0.0)
+        return max((score.rate for _, score in self._able(_USUAL_TAIL)), default=0.0)
 
     def _leaders(self, share: float) -> list[Setup]:
-        """The best setup of each engine and dtype that reaches this share of the best of all."""
-        firsts = (each[0] for each in grouped(self.ranked(), lambda x: x.family.kind).values())
-        return [each for each in firsts if self.scores[each].rate >= share * self._best_rate()]
+        """The best setup of each engine and dtype that may reach this share of the best of all."""
+
+        def may_reach(setup: Setup) -> bool:
+            scores = [self.scores[setup], *self._batch_search(setup).guesses.values()]
+            return max(each.rate for each in scores) >= share * self._best_rate()
+
+        kinds = grouped(self.ranked(), lambda setup: setup.family.kind)
+        return [setups[0] for setups in kinds.values() if may_reach(setups[0])]
 
     def _is_new(self, family: Family) -> bool:
         return all(each.family != family for each in self._tried)
@@ -133,8 +139,8 @@ class SetupSearch:
     def _relatives(self, family: Family) -> list[Setup]:
         """The exact setups of its engine and dtype. The best is first, or else the quickest."""
         ranked = self.ranked()
-        others = sorted((x for x in self.ranked(0.0) if x not in ranked), key=self.used)
-        return [each for each in [*ranked, *others] if each.family.kind == family.kind]
+        others = sorted((setup for setup, _ in self._able(0.0)), key=self.used)
+        return [x for x in dict.fromkeys([*ranked, *others]) if x.family.kind == family.kind]
 
     def _start_of(self, family: Family) -> Setup:
         """Where another mode of its engine and dtype did best."""
@@ -162,7 +168,9 @@ class SetupSearch:
             self._probe(setups)
             failed = (x for x, setup in zip(kinds, setups, strict=True) if setup not in self.scores)
             kinds = [
-                modes[1:] for modes in failed if modes[1:] and modes[1].compiles <= modes[0].compiles
+                modes[1:]
+                for modes in failed
+                if modes[1:] and modes[1].compiles <= modes[0].compiles
             ]
 
     def _try_compiling(self, kinds: Mapping[object, Sequence[Family]]) -> None:
@@ -185,7 +193,7 @@ class SetupSearch:
     def _climb(self, setup: Setup) -> None:
         """Change its batch for as long as that may lead to the best."""
         while True:
-            batch = self._next_batch(setup)
+            batch = self._batch_search(setup).next(self._best_rate(), self._largest_step)
             if not (batch or setup in self.ranked()[:1]) or not self._is_exact(setup):
                 break
             if not (batch and self._has_time_for(setup.family)):
@@ -198,7 +206,12 @@ class SetupSearch:
             self.exact[setup.family] = self._prober.check(setup)
         return self.exact.get(setup.family, True)
 
-    def _next_batch(self, setup: Setup) -> int | None:
+    def _largest_step(self, batch: int) -> int:
+        """An accelerator's time hardly grows at first."""
+        leaders = [each.batch for each in self.ranked()[:1]]
+        return max([4 * batch, *leaders]) if self._space.on_device else 2 * batch
+
+    def _batch_search(self, setup: Setup) -> BatchSearch:
         def fits(score: Score, tail: float = _USUAL_TAIL) -> bool:
             return self.limits.used(score.call_s, score.first_token_s) * tail <= 1
 
@@ -207,16 +220,10 @@ class SetupSearch:
             confirming_s += score.first_token_s * CONFIRMING_PASSES
             return fits(score, _PLANNED_TAIL) and confirming_s <= self._confirming_s
 
-        def most(batch: int) -> int:
-            """An accelerator's time hardly grows at first."""
-            leaders = [each.batch for each in self.ranked()[:1]]
-            return max([4 * batch, *leaders]) if self._space.on_device else 2 * batch
-
         own = (replace(setup, batch=each) for each in self._batches)
         tried = {each.batch: self.scores.get(each) for each in own if each in self._tried}
         quickest_s = min((self.scores[x].call_s for x in self._relatives(setup.family)), default=0)
-        search = BatchSearch(self._batches, tried, fits, is_worth_trying, quickest_s)
-        return search.next(self._best_rate(), most)
+        return BatchSearch(self._batches, tried, fits, is_worth_trying, quickest_s)
 
     def _probe(self, setups: Sequence[Setup], rounds: int = _PROBE_ROUNDS) -> None:
         if not setups:
@@ -241,4 +248,9 @@ class SetupSearch:
         for setup, reading in readings.items():
             ratio = median(a / b for a, b in zip(reading.rounds_s, pace_s, strict=False))
             rate = setup.batch * setup.streams / (ratio * anchor_s)
-            self.scores[setup] = Score(rate, median(reading.rounds_s), reading.first_token_s)
+            self.scores[setup] = Score(rate, 0.0, reading.first_token_s)
+        self._paces.append(median(pace_s) / anchor_s)
+        pace = median(self._paces)
+        for setup, score in self.scores.items():
+            call_s = pace * setup.batch * setup.streams / score.rate
+            self.scores[setup] = replace(score, call_s=call_s)

@@ -6,6 +6,7 @@ from itertools import zip_longest
 
 from jido.analysis.grouping import grouped
 from jido.errors import UsageError
+from jido.hardware.resources import free_bytes
 from jido.harness.implementation import Implementation
 from jido.harness.placement import Placement
 from jido.harness.process import Failure
@@ -16,7 +17,6 @@ from jido.models.original import Original
 from jido.models.sources import Source
 from jido.schema.machine import Scan
 from jido.schema.model import ModelSettings
-from jido.hardware.resources import free_bytes
 from jido.schema.settings import Settings
 from jido.worker import feeds
 
@@ -161,7 +161,9 @@ def _generator_points(source: Source, placement: Placement, model: ModelSettings
     return [first, *(x for x in larger if x["batch"] * sequence_bytes <= _CACHE_SHARE * room)]
 
 
-def _generator_space(source: Source, placement: Placement, settings: Settings, found: Scan) -> Space:
+def _generator_space(
+    source: Source, placement: Placement, settings: Settings, found: Scan
+) -> Space:
     """It keeps its usual dtype, since no measure says that another writes the same text."""
     model, cores = settings.model, found.machine.cpu.usable_cores
     assert model

@@ -134,7 +134,8 @@ def write(job: TuneJob, folder: Path) -> Path:
     chosen = job.chosen
     if chosen is None:
         raise JidoError("--write needs the search itself. Run jido tune again, without --resume.")
-    who, batch = chosen.engine.who, job.original.batch(chosen.point)
+    assert isinstance(chosen, Forward)
+    who, batch = chosen.engine.who, chosen.original.batch(chosen.point)
     places = zip(batch["names"], batch["places"], strict=True)
     inputs = {name: (shape, np.dtype(dtype).name) for name, (_, shape, dtype) in places}
     with failing_to(f"write to {folder}"):

@@ -98,10 +98,18 @@ def quality_cells(quality: Quality | None) -> list[str]:
     cosine, top1 = quality.cosine, quality.top1_agreement
     return [
         "" if cosine is None else f"{cosine:.4f}",
-        "" if top1 is None else "100%" if top1 == 1 else f"{min(top1, 0.999):.1%}",
+        _agreement_text(top1),
         "" if quality.perplexity is None else f"{quality.perplexity:.4g}",
         "" if quality.kl_divergence is None else f"{quality.kl_divergence:.2g}",
     ]
+
+
+def _agreement_text(share: float | None) -> str:
+    return "" if share is None else "100%" if share == 1 else f"{min(share, 0.999):.1%}"
+
+
+def order_text(quality: Quality | None) -> str:
+    return _agreement_text(quality.order_agreement if quality else None)
 
 
 def sizes(case: Case, with_threads: bool = False) -> str:
@@ -124,12 +132,12 @@ def _forward_table(cases: Sequence[Case], brief: bool) -> Table:
         rows += [[point], *(_forward_row(case, brief) for case in own)]
     unit = "samples/s" if any(case.samples_per_call for case in cases) else "runs/s"
     header = ["engine", "dtype", "median", "±", "p95", "p99", "calls", unit, "error", "cosine"]
-    header += ["top-1", "speed-up", "verdict", "memory", ""]
+    header += ["top-1", "order", "speed-up", "verdict", "memory", ""]
     names = ["memory", "±", "median", "speed-up"]
     if not brief:
-        names = ["calls", "p95", "cosine", "top-1", *names, "p99", "error"]
+        names = ["calls", "p95", "cosine", "order", "top-1", *names, "p99", "error"]
     optional = [header.index(name) for name in names]
-    return Table(header, rows, "<<>>>>>>>>>><><", optional).without_empty_columns()
+    return Table(header, rows, "<<>>>>>>>>>>><><", optional).without_empty_columns()
 
 
 def _forward_row(case: Case, brief: bool) -> list[Cell | str]:
@@ -146,6 +154,7 @@ def _forward_row(case: Case, brief: bool) -> list[Cell | str]:
         units.three_digits(rate[0]) if rate else "",
         error_text(case.error.relative if case.error else None),
         *quality_cells(case.quality)[:2],
+        order_text(case.quality),
         speedup_cell(case),
         speedup.verdict if speedup and speedup.baseline != case.label else "",
         units.size(case.peak_memory_bytes),

@@ -11,7 +11,6 @@ from jido.report.documents import models, parts
 from jido.report.view import setup_text
 from jido.schema.result import Case, Result
 from jido.schema.tuning import INEXACT, Candidate, Standing, Tuning
-from jido.wording import listed
 
 _STANDINGS: dict[Standing, tuple[str, Tone]] = {
     "chosen": ("chosen", "good"),
@@ -130,7 +129,14 @@ def _table(candidates: Sequence[Candidate], cases: dict[str, Case], brief: bool)
         ]
         for each in candidates
     ]
-    header = ["engine", "dtype", "streams x threads", "batch", view.rate_unit(candidates[0]), "median"]
+    header = [
+        "engine",
+        "dtype",
+        "streams x threads",
+        "batch",
+        view.rate_unit(candidates[0]),
+        "median",
+    ]
     tail, calls = ("later tokens", "passes") if _generates(candidates) else ("p99", "calls")
     header += ["p95", tail, "first token", calls, "error", "cosine", "top-1", "order", "limits"]
     names = ["cosine", "order", "top-1"] + ([] if brief else ["p95", "median", calls, "error"])
@@ -166,7 +172,7 @@ def _limits(result: Result, tuning: Tuning) -> str:
         predicts = any(each.quality and each.quality.agreement for each in tuning.candidates)
         agreement = predicts and tuning.min_agreement and f"{100 * tuning.min_agreement:g}%"
         limits = [p99 and f"a p99 of {p99}", error, agreement and f"an agreement of {agreement}"]
-    return listed([each for each in limits if each]) or "none"
+    return units.joined(*limits) or "none"
 
 
 def _no_choice(result: Result, tuning: Tuning) -> str:

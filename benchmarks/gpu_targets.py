@@ -1,6 +1,8 @@
 """jido's own speed on a GPU, its timer and kernels against others', and the runbook.
 
-python benchmarks/gpu_targets.py FOLDER cuda:0|cpu timer|module|default-run|kernels|runbook
+python benchmarks/gpu_targets.py FOLDER cuda:0|cpu PART...
+
+The parts are timer, module, default-run, kernels, runbook, llama, resnet and bert.
 
 On the CPU, for the rehearsal of scripts/gpu-check, it runs what needs no GPU and judges nothing.
 """
@@ -11,6 +13,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
@@ -76,7 +79,9 @@ def _repeats(folder: Path, count: int, shape: str, **options: Any) -> Row:
 
 def timer_rows(folder: Path, device: str) -> Iterator[Row]:
     if device == "cpu":
-        yield from saved_run_rows(folder, device=device, shape="64x64x64", budget=3, processes=1)
+        yield from saved_run_rows(
+            folder, device=device, shape="64x64x64", iterations=3, processes=1
+        )
         return
     yield from profiler_rows(folder)
     yield from framework_rows(folder, "4096x4096x4096")
@@ -221,8 +226,7 @@ def runbook_rows(folder: Path, device: str) -> Iterator[Row]:
         yield f"jido qualify, {part} {unit}", found[part].value or 0, least, float("inf")
 
 
-def main(folder: Path, device: str, part: str) -> int:
-    missed = 0
+def _rows(folder: Path, device: str, part: str) -> Iterator[Row]:
     parts = {
         "timer": timer_rows,
         "module": module_rows,
@@ -230,7 +234,14 @@ def main(folder: Path, device: str, part: str) -> int:
         "kernels": kernel_rows,
         "runbook": runbook_rows,
     }
-    for what, figure, least, most in parts[part](folder, device):
+    # Only the models' parts import a framework here, which would take the GPU's memory.
+    rows = parts.get(part) or getattr(import_module("gpu_models"), f"{part}_rows")
+    return rows(folder, device)
+
+
+def main(folder: Path, device: str, *parts: str) -> int:
+    missed = 0
+    for what, figure, least, most in (x for part in parts for x in _rows(folder, device, part)):
         met = least <= figure <= most
         target = f"{least:g} to {most:g}" if most < float("inf") else f"at least {least:g}"
         print(f"{what:48} {figure:8.3f}  {target:14} {'met' if met else 'MISSED'}", flush=True)

@@ -13,6 +13,7 @@ from jido.report import charts, markdown, rooflines, spreadsheet, terminal
 from jido.report.document import Plots, Table, as_cell
 from jido.report.documents import comparison, history, machines, run, summary
 from jido.report.html import run_page
+from jido.schema.record import Notice
 from jido.server import leaderboard
 from jido.server.ranking import Place
 from tests.support.h100_runs import KERNEL, by_cupti, on_cpu, recorded
@@ -223,3 +224,10 @@ def test_a_leaderboard_says_why_it_has_one_figure_twice():
 
     assert "each method has a figure of its own" in page(names)
     assert "each method" not in page(names[:2])
+
+
+def test_a_busy_host_is_not_called_launching():
+    result = by_cupti()
+    for case in result.results:
+        case.warnings.append(Notice(code="call_time_contended", message="The host was busy."))
+    assert "Launching is most" not in said(run.document(result, brief=True))

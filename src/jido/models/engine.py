@@ -32,6 +32,7 @@ _ON_CPU = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
 }
 
+_MOST_COMPILERS = 8
 _PACKAGES = {"PIL": "pillow"}
 
 Params = Mapping[str, int]
@@ -89,6 +90,8 @@ class ModelEngine:
         }
         module = self.backend.generator if self.generates else self.backend.engine
         variables = {**LOCAL_ONLY, **(placement.variables if placement.device else _ON_CPU)}
+        if placement.device:  # A whole model has hundreds of kernels, and the cores are idle.
+            variables["TORCHINDUCTOR_COMPILE_THREADS"] = str(min(self.threads, _MOST_COMPILERS))
         opening = Message("open", {"engine": module, "order": order})
         return WorkerSpec(
             who.python, "models", placement, self.threads, variables, opening, _accept, LOAD_LIMIT_S

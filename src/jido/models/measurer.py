@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from jido.errors import JidoError
-from jido.harness.cases import Observed, build_case
+from jido.harness.cases import Observed
 from jido.harness.group import WorkerGroup
 from jido.harness.placement import Placement
 from jido.harness.process import Worker

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from jido.analysis.comparison.compare import contended
+from jido.analysis.methods import by_call_time
 from jido.report import units, view
 from jido.report.document import Block, Cell, Note, Section, Table
 from jido.schema.result import Case, Result
@@ -22,11 +23,11 @@ def sections(result: Result, brief: bool) -> Iterator[Section]:
 
 
 def _launching(cases: Sequence[Case]) -> list[Note]:
-    """A contended call also waits for another process's kernels, so it says nothing of this."""
+    """A contended call also waits for another process, so it says nothing of this."""
     both = [
         (case, case.timing.median_s, case.clock_timing.median_s)
         for case in cases
-        if case.timing and case.clock_timing and not contended(case)
+        if case.timing and case.clock_timing and not contended(by_call_time(case))
     ]
     launched = [(case, own_s, call_s) for case, own_s, call_s in both if call_s > 2 * own_s]
     if not launched:

@@ -115,7 +115,7 @@ def _table(candidates: Sequence[Candidate], cases: dict[str, Case], brief: bool)
         [
             each.label,
             each.dtype,
-            f"{each.streams}x{each.threads}",
+            f"{each.streams}x{each.threads}" if each.device == "cpu" else "",
             str(each.batch),
             units.three_digits(each.samples_per_s),
             *_usual_times(cases[each.case_id], brief),

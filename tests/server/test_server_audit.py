@@ -23,7 +23,7 @@ from jido.server.limits import Unacceptable
 from tests.support.made_up import CEILINGS, case, result
 from tests.support.ornn_reports import ornn_report
 from tests.support.rigs import DATA
-from tests.support.serving import a_node, a_run, stand_in_node
+from tests.support.serving import Served, a_node, a_run, stand_in_node
 
 
 def taken(document):
@@ -199,6 +199,32 @@ def test_a_database_of_each_version_opens_whole(dump, tmp_path):
         assert [key["team"] for key in access.list_keys(engine)] == ["lab"]
     assert len(bodies) == 2
     assert stand_in_node() in bodies
+
+
+def test_the_commands_for_keys_leave_an_old_database_as_it_is(cli, folder):
+    with closing(sqlite3.connect("old.db")) as connection:
+        connection.executescript(gzip.decompress((DATA / "server-v1.sql.gz").read_bytes()).decode())
+    cli("keys", "create", "other", "--database=old.db")
+    cli("keys", "revoke", "1", "--database=old.db")
+    found = json.loads(cli("keys", "list", "--json", "--database=old.db").stdout)
+    assert [(x["team"], bool(x["revoked_at"])) for x in found] == [("lab", True), ("other", False)]
+    with closing(sqlite3.connect("old.db")) as connection:
+        assert connection.execute("SELECT * FROM alembic_version").fetchall() == [("1",)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_after_a_clean_stop_the_file_alone_is_the_whole_database(folder, workers):
+    kept, deleted = a_run(), a_run()
+    with Served(folder / "a.db", folder, f"--workers={workers}") as served:
+        client = served.client("lab")
+        assert [client.post(each).status_code for each in (deleted, kept)] == [201, 201]
+        assert client.ask("DELETE", f"runs/{deleted['run_id']}").status_code == 204
+        served.process.terminate()
+        served.process.wait()
+    (folder / "copy.db").write_bytes((folder / "a.db").read_bytes())
+    with closing(sqlite3.connect("copy.db")) as connection:
+        assert connection.execute("SELECT run_id FROM runs").fetchall() == [(kept["run_id"],)]
 
 
 def test_a_later_or_foreign_database_is_refused(tmp_path):

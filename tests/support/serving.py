@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
@@ -110,7 +110,8 @@ class Served:
             return False
 
     def __exit__(self, *exception):
-        os.killpg(self.process.pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # A test may have stopped it.
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         wait_for(lambda: not listens(self.port), "the port")
 

@@ -31,7 +31,8 @@ class _PortOption(click.Option):
 
 
 @contextmanager
-def _database(given: str | None, create: bool = True) -> Iterator["Engine"]:
+def _database(given: str | None, create: bool = True, migrate: bool = False) -> Iterator["Engine"]:
+    """Only the server migrates. An older one may still be running when a key is changed."""
     try:
         import fastapi  # noqa: F401
         import uvicorn  # noqa: F401
@@ -41,7 +42,7 @@ def _database(given: str | None, create: bool = True) -> Iterator["Engine"]:
         raise JidoError(
             f'the server needs {error.name}.\nInstall it: pip install "jido[server]"'
         ) from error
-    with opened(given, create) as engine:
+    with opened(given, create, migrate) as engine:
         yield engine
 
 
@@ -108,7 +109,7 @@ def serve(
     from jido.config.values import duration
 
     request_timeout_s = duration(request_timeout, "--request-timeout", 1, 3600)
-    with _database(database) as engine:
+    with _database(database, migrate=True) as engine:
         import uvicorn
 
         from jido.server.access import list_keys

@@ -3,7 +3,8 @@
 import gc
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 
 import sqlalchemy as sa
@@ -93,9 +94,21 @@ class _App(FastAPI):
         return description
 
 
+@asynccontextmanager
+async def _closing_the_database(app: FastAPI) -> AsyncIterator[None]:
+    yield
+    database.close(app.state.service.engine)
+
+
 def create_app(service: Service) -> FastAPI:
     # Its two documentation pages load their scripts from other hosts.
-    app = _App(title="jido", version=jido.__version__, docs_url=None, redoc_url=None)
+    app = _App(
+        title="jido",
+        version=jido.__version__,
+        docs_url=None,
+        redoc_url=None,
+        lifespan=_closing_the_database,
+    )
     app.state.service = service
     app.get("/health")(health)
     app.include_router(api.router)

@@ -1,5 +1,6 @@
 """Open the database, on SQLite or PostgreSQL, and bring its tables up to date."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 from sqlalchemy.dialects import postgresql, sqlite
 
@@ -18,6 +21,8 @@ from jido.hardware.environments import data_folder
 
 _BUSY_S = 30
 _MIGRATION_LOCK = 0x6A69646F
+
+_log = logging.getLogger("jido")
 
 
 def now() -> datetime:
@@ -71,7 +76,8 @@ def upsert(engine: sa.Engine | sa.Connection, table: sa.Table) -> Any:
 
 
 @contextmanager
-def opened(given: str | None, create: bool = True) -> Iterator[sa.Engine]:
+def opened(given: str | None, create: bool = True, migrate: bool = True) -> Iterator[sa.Engine]:
+    """Unless it may `migrate`, an older database stays as it is, and only its keys can be used."""
     url = locate(given)
     engine = connect(url)
     try:
@@ -80,7 +86,7 @@ def opened(given: str | None, create: bool = True) -> Iterator[sa.Engine]:
                 raise JidoError(f"there is no database at {url.database}. See --database.")
             Path(url.database).parent.mkdir(parents=True, exist_ok=True)
             Path(url.database).touch(0o600)
-        _migrate(engine)
+        _migrate(engine, migrate)
         yield engine
     except CommandError as error:
         raise JidoError(f"{shown(url)} was written by a later jido. Upgrade jido.") from error
@@ -92,7 +98,15 @@ def opened(given: str | None, create: bool = True) -> Iterator[sa.Engine]:
         engine.dispose()
 
 
-def _migrate(engine: sa.Engine) -> None:
+def close(engine: sa.Engine) -> None:
+    """Leave SQLite's own file whole. Until then its latest changes are in the -wal file."""
+    if engine.dialect.name == "sqlite":
+        with engine.connect() as connection:
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+    engine.dispose()
+
+
+def _migrate(engine: sa.Engine, if_older: bool) -> None:
     """In one transaction and under a lock, since several servers may start at once."""
     config = Config()
     config.set_main_option("script_location", "jido.server:migrations")
@@ -103,5 +117,11 @@ def _migrate(engine: sa.Engine) -> None:
         else:
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
         config.attributes["connection"] = connection
-        command.upgrade(config, "head")
+        own = MigrationContext.configure(connection).get_current_revision()
+        scripts = ScriptDirectory.from_config(config)
+        scripts.get_revision(own)  # It raises for a later jido's.
+        if if_older and own not in (None, head := scripts.get_current_head()):
+            _log.warning("migrating the database from version %s to %s.", own, head)
+        if if_older or own is None:
+            command.upgrade(config, "head")
         connection.commit()

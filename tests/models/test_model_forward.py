@@ -90,7 +90,10 @@ def test_a_classifier_is_quantised_by_each_engine_and_checked_on_text(cli, folde
         assert (case.op, case.status, case.quality.samples) == ("infer", "ok", 8)
         assert 1e-4 < case.error.relative < 0.25
         assert case.quality.top1_agreement >= 0.5
-    assert "on 8 lines of yours" in " ".join(done.stdout.split())
+        assert (case.params["padding"], "sequence_length" in case.params) == ("dynamic", False)
+        assert case.metrics[1].value == pytest.approx(3 / case.timing.mean_s)
+    for words in ("on 8 lines of yours", "texts of 7 to 16 tokens"):
+        assert words in " ".join(done.stdout.split())
     cli("model", "bert", "--prompt-tokens=8,64", "--backend=pytorch", *BRIEF)
     assert [case.status for case in jido.load("m.json").results] == ["ok", "skipped"]
 

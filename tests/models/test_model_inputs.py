@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 
+from jido.backends.padding import Padding, buckets_for, cycle_of, trimmed
 from jido.config import hub, values
 from jido.errors import UsageError
+from jido.harness.sampler import Sampler
 from jido.models.inputs import dimension_sets, read_inputs
 from jido.schema.model import ModelSettings
+from jido.timing.blocks import Block
 from jido.worker import feeds
 from jido.worker.deviation import Deviation
 
@@ -30,6 +33,75 @@ def test_lines_read_alike_however_they_were_saved(folder, content):
     assert read_inputs(["T.TXT"]).items == ["one two", "thr\xe9e"]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "p.jsonl",
+            '{"text": "who, me", "text_pair": "\\"a\\" b"}\r\n\r\n{"Text": "c", "text_pair": "d; e", "id": 1}',
+        ),
+        ("p.tsv", 'who, me\t"a" b\nc\td; e\n'),
+        ("p.TSV", 'query\tpassage\r\nwho, me\t"""a"" b"\r\nc\td; e\r\n'),
+        ("p.csv", '\ufeff"who, me","""a"" b"\nc,d; e\n,\n'),
+        ("p.csv", 'My pairs;;\n;;\nID;Text Pair;Text\n1;"""a"" b";who, me\n2;"d; e";c'),
+        ("p.csv", 'sep=;\n1;who, me;"""a"" b";0,5\n2;c;"d; e";1'),
+    ],
+)
+def test_pairs_read_alike_however_they_were_saved(folder, name, content):
+    (folder / name).write_bytes(content.encode())
+    own = read_inputs([name])
+    assert (own.items, own.pairs) == (["who, me", "c"], ['"a" b', "d; e"])
+
+
+def test_texts_of_several_files_add_up_and_a_label_is_no_second_text(folder):
+    (folder / "a.txt").write_text("one")
+    (folder / "b.csv").write_text("text,label\ntwo,good")
+    (folder / "c.jsonl").write_text('{"text": "three", "text_pair": null}')
+    (folder / "d.csv").write_text('"four, five"\nsix')
+    own = read_inputs(["a.txt", "b.csv", "c.jsonl", "d.csv"])
+    assert (own.items, own.pairs) == (["one", "two", "three", "four, five", "six"], [])
+
+
+@pytest.mark.parametrize("names", [("input_ids", "input_ids"), ("monday", "tuesday")])
+def test_arrays_of_several_files_add_up(names):
+    first, second = {names[0]: np.full((2, 3), 7)}, {names[1]: np.full((1, 3), 8)}
+    assert feeds.fitted("m", TEXT, first, second)["input_ids"][:, 0].tolist() == [7, 7, 8]
+    with pytest.raises(UsageError, match="samples of other shapes"):
+        feeds.fitted("m", TEXT, first, {names[1]: np.full((1, 4), 8)})
+
+
+def test_a_batch_is_padded_only_as_far_as_it_must_be():
+    left = {"input_ids": np.array([[9, 9, 5], [9, 4, 5]])}
+    own = trimmed({**left, "attention_mask": left["input_ids"] != 9}, [*left, "attention_mask"])
+    padded = Padding({"input_ids": 9, "attention_mask": 0}, [1, 4, 8]).padded(own)
+    assert padded["input_ids"].tolist() == [[9, 5, 9, 9], [4, 5, 9, 9]]
+    assert (padded["attention_mask"] == (padded["input_ids"] != 9)).all()
+    assert buckets_for([20] * 50 + [61] * 20 + [301], 301) == [24, 64, 301]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_cycle_has_the_mean_and_the_tail_of_all_the_lengths(seed):
+    lengths = np.random.default_rng(seed).lognormal(4, 0.7, 256).clip(8, 512).astype(int)
+    for calls in (6, 12, 75):
+        chosen = lengths[cycle_of(lengths.tolist(), calls)]
+        assert (len(chosen), chosen.mean()) == (calls, pytest.approx(lengths.mean(), rel=0.02))
+    assert np.percentile(lengths, 98) <= chosen.max()
+    assert sorted(chosen) not in (chosen.tolist(), chosen.tolist()[::-1])
+
+
+@pytest.mark.parametrize(("iterations", "sizes"), [(None, [24] * 4), (300, [75] * 4), (2, [12])])
+def test_every_block_is_whole_cycles_of_single_calls(iterations, sizes):
+    def time_block(process, samples, calls, settle_s):
+        assert (calls, samples % sampler.cycle) == (1, 0)
+        return Block([0.001] * samples, None)
+
+    sampler = Sampler(time_block, 0.001, 1, 60, iterations, cycle=12)
+    sampler.spent_s = lambda: 0
+    while sampler.needs_more(False):
+        sampler.take(len(sampler.rounds))
+    assert [len(each.samples_s) for each in sampler.rounds] == sizes
+
+
 def test_a_long_file_is_sampled_from_end_to_end(folder):
     (folder / "t.txt").write_text("\n".join(map(str, range(5000))))
     lines = read_inputs(["t.txt"]).items
@@ -42,7 +114,15 @@ def test_a_long_file_is_sampled_from_end_to_end(folder):
         ("t.txt", b"\n \n", "has no text"),
         ("t.txt", "hi".encode("utf-16"), "not UTF-8"),
         ("t.txt", "hi".encode("utf-16-le"), "not UTF-8"),
-        ("t.csv", b"a,b", "cannot read t.csv"),
+        ("t.xlsx", b"a,b", "cannot read t.xlsx"),
+        ("t.jsonl", b'{"text": "a"}\n{"text": "b"', "line 2: it is not one JSON object"),
+        ("t.jsonl", b'{"query": "a"}', 'line 1: it needs a string under "text"'),
+        ("t.jsonl", b'{"text": "a"}\n{"text": "a", "text_pair": "b"}', "line 2: it has a pair"),
+        ("t.csv", b"text,text_pair\na,b\nc,d, e", "line 3: it has too many cells"),
+        ("t.csv", b'text,text_pair\na,"b\nc,d', "close every quote"),
+        ("t.tsv", b"a\tb\nc\td\ne\t", "line 3: one text of its pair is missing"),
+        ("t.csv", b"a,b,c\nd,e,f", "3 columns of text"),
+        ("t.csv", b"1,2\n3,4", "0 columns of text"),
         ("t.npy", b"", "does not hold plain arrays"),
         ("t.npz", b"PK\x03\x04 cut", "does not hold plain arrays"),
     ],

@@ -59,6 +59,28 @@ def weight_files(path: str) -> list[str]:
     return _weight_files(onnx.load(path, load_external_data=False).graph)
 
 
+def copy_without_notes(path: str, to: str) -> list[str]:
+    """Exporters note each node's stack trace, with paths and source. Returns its weights' files."""
+    model, files = onnx.load(path, load_external_data=False), set[str]()
+
+    def clear(message: Any) -> None:
+        if isinstance(message, onnx.TensorProto):
+            files.update(each.value for each in message.external_data if each.key == "location")
+        for field in message.DESCRIPTOR.fields:
+            if field.name in ("doc_string", "metadata_props"):
+                message.ClearField(field.name)
+            elif field.message_type and hasattr(inner := getattr(message, field.name), "add"):
+                for each in inner:
+                    clear(each)
+            elif field.message_type and message.HasField(field.name):
+                clear(inner)
+
+    clear(model)
+    with open(to, "wb") as file:
+        file.write(model.SerializeToString())
+    return sorted(files)
+
+
 def _weight_files(graph: Any) -> list[str]:
     entries = (entry for each in graph.initializer for entry in each.external_data)
     return sorted({entry.value for entry in entries if entry.key == "location"})

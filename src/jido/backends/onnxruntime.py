@@ -5,7 +5,7 @@ import json
 import os
 import platform
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -47,12 +47,28 @@ _SHORT_SPIN = (
 _CHANNEL_BLOCK = 16
 
 
-def _options(threads: int, takes_turns: bool) -> Any:
+def session_options(threads: int, takes_turns: bool) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     if takes_turns:
         options.add_session_config_entry(*_SHORT_SPIN)
     return options
+
+
+def prepare_runtime(on_cuda: bool, provider: str) -> None:
+    ort.disable_telemetry_events()
+    if on_cuda:
+        if provider != "CUDAExecutionProvider":
+            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # TensorRT's providers have no switch.
+        ort.preload_dlls()  # It does not find the CUDA libraries of pip's packages by itself.
+
+
+def session_on(providers: Sequence[tuple[str, dict[str, Any]]], model: Any, options: Any) -> Any:
+    session = ort.InferenceSession(model, options, providers, enable_fallback=False)
+    # A provider that fails to load is only logged, and the session runs on the CPU.
+    if session.get_providers()[0] != (wanted := providers[0][0]):
+        raise RuntimeError(f"{wanted} did not load, and the CPU would have run instead")
+    return session
 
 
 def _provider_options(provider: str, target: Target, dtype: str) -> dict[str, Any]:
@@ -80,6 +96,7 @@ class _Binding:
     def __init__(self, session: Any, device: str) -> None:
         self._session, self._memory = session, "cuda" if device == "cuda" else "cpu"
         self._names = [each.name for each in session.get_outputs()]
+        self._latest: Callable[[], list[Array]] = list
 
     def to_arrays(
         self, inputs: Iterable[tuple[Port, Any]], outputs: Sequence[tuple[Port, Any]]
@@ -104,24 +121,30 @@ class _Binding:
     def feed(self, feeds: Mapping[str, Array]) -> Launch:
         """For a whole model, whose outputs the session allocates."""
         session, memory, names = self._session, self._memory, self._names
-        self._binding = binding = session.io_binding()
-        self._inputs = {
-            each.name: ort.OrtValue.ortvalue_from_numpy(feeds[each.name], memory, 0)
-            for each in session.get_inputs()
-        }
-        for name, value in self._inputs.items():
+        given = {each.name: feeds[each.name] for each in session.get_inputs()}
+
+        def on_host() -> None:
+            outputs = session.run(names, given)
+            self._latest = lambda: outputs
+
+        if memory == "cpu":  # As a user calls it. There is no copy for a binding to save.
+            return on_host
+        binding = session.io_binding()
+        placed = {n: ort.OrtValue.ortvalue_from_numpy(x, memory, 0) for n, x in given.items()}
+        for name, value in placed.items():
             binding.bind_ortvalue_input(name, value)
 
-        def launch() -> None:
+        def launch(keeps_alive: object = placed) -> None:
             for name in names:  # Afresh, since an output's shape may depend on the values.
                 binding.bind_output(name, memory)
             session.run_with_iobinding(binding)
             binding.synchronize_outputs()
+            self._latest = binding.copy_outputs_to_cpu
 
         return launch
 
     def outputs(self) -> dict[str, Array]:
-        return dict(zip(self._names, self._binding.copy_outputs_to_cpu(), strict=True))
+        return dict(zip(self._names, self._latest(), strict=True))
 
 
 class Adapter:
@@ -130,7 +153,6 @@ class Adapter:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        ort.disable_telemetry_events()
         self._name = target.provider or target.device
         installed = {provider_name(name): name for name in ort.get_available_providers()}
         if self._name not in installed:
@@ -141,10 +163,7 @@ class Adapter:
         self.accelerator = None
         if target.device != "cpu":
             self.accelerator = Accelerator(cuda_driver.ALLOCATOR if self._on_cuda else None)
-        if self._on_cuda:
-            if self._name != "cuda":
-                os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # TensorRT's providers have no switch.
-            ort.preload_dlls()  # It does not find the CUDA libraries of pip's packages by itself.
+        prepare_runtime(self._on_cuda, self._provider)
 
     def place(self, values: Array, dtype: str) -> Any:
         if self._on_cuda:
@@ -201,7 +220,7 @@ class Adapter:
         )
 
     def _open(self, model: Any, dtype: str) -> tuple[Any, str | None]:
-        options = _options(self.target.threads, takes_turns=True)
+        options = session_options(self.target.threads, takes_turns=True)
         if self._name != "cpu":
             # The casts around a missing kernel are the CPU provider's, so none can hide here.
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
@@ -228,9 +247,8 @@ class Adapter:
     def session(self, model: Any, options: Any, dtype: str) -> Any:
         """`model` is a path, or a model in memory."""
         source = model if isinstance(model, str) else model.SerializeToString()
-        providers = self.providers(dtype)
         try:
-            session = ort.InferenceSession(source, options, providers, enable_fallback=False)
+            return session_on(self.providers(dtype), source, options)
         except (errors.NotImplemented, errors.InvalidGraph) as error:
             cause = str(error).split(" : ", 3)[-1].removesuffix(" node with name ''")
             cause = re.sub(r"^Load model from .* failed: ?", "", cause)
@@ -242,10 +260,6 @@ class Adapter:
                 f"{self._provider} lacks a {dtype} kernel or its own libraries, and the CPU would "
                 "have run instead"
             ) from error
-        # A provider that fails to load is only logged, and the session runs on the CPU.
-        if session.get_providers()[0] != self._provider:
-            raise RuntimeError(f"{self._provider} did not load, and the CPU would have run instead")
-        return session
 
 
 class Engine:
@@ -258,7 +272,7 @@ class Engine:
         """Streams of one thread can share a session. Others would share its threads too."""
         key = variant.path, variant.threads, stream if variant.threads > 1 else 0
         if (session := self._sessions.get(key)) is None:
-            options = _options(variant.threads, takes_turns=self._order.shared)
+            options = session_options(variant.threads, takes_turns=self._order.shared)
             session = self._adapter.session(variant.path, options, variant.dtype)
             self._sessions[key] = session
         return session
@@ -283,7 +297,7 @@ class Engine:
     ) -> dict[str, Any]:
         sessions = []
         for records in (False, True):
-            options = _options(variant.threads, takes_turns=True)
+            options = session_options(variant.threads, takes_turns=True)
             options.enable_profiling, options.profile_file_prefix = records, f"{folder}/trace"
             sessions.append(self._adapter.session(variant.path, options, variant.dtype))
         plain, profiled = (_Binding(each, "cpu").feed(feeds) for each in sessions)
@@ -319,7 +333,7 @@ class OnnxOriginal:
     """On the CPU, node by node as the file has them, with nothing fused."""
 
     def __init__(self, path: str) -> None:
-        options = _options(int(os.environ["OMP_NUM_THREADS"]), takes_turns=False)
+        options = session_options(int(os.environ["OMP_NUM_THREADS"]), takes_turns=False)
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._random = onnx_file.describe(path)["random"]

@@ -5,7 +5,6 @@ The precision is set explicitly, and read back from the executed graph.
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from itertools import takewhile
 from pathlib import Path
@@ -97,6 +96,38 @@ def _taken(model: Any, named: Mapping[str, Any]) -> dict[str, Any]:
     return {name: array for name, array in named.items() if name in names}
 
 
+def reshaped(model: Any, inputs: Mapping[str, Array], varying: Sequence[str]) -> Any:
+    """For the shapes of these inputs, which is fastest, but for any length of those `varying`."""
+    shapes = {name: list(values.shape) for name, values in _taken(model, inputs).items()}
+    for name in shapes.keys() & varying:
+        shapes[name][1] = -1
+    model.reshape({name: ov.PartialShape(shape) for name, shape in shapes.items()})
+    return model
+
+
+class ModelRequest:
+    """One caller of a whole model. It reads the inputs where they are, and copies the outputs."""
+
+    def __init__(self, compiled: Any) -> None:
+        self.request, self._latest = compiled.create_infer_request(), list[Array]()
+        self._takes = {name for port in compiled.inputs for name in port.names}
+        self._gives = [port.names for port in compiled.outputs]
+
+    def enter(self) -> None:
+        """A compiled model brings its own threads."""
+
+    def feed(self, feeds: Mapping[str, Array]) -> Launch:
+        request, given = self.request, {n: x for n, x in feeds.items() if n in self._takes}
+
+        def launch() -> None:
+            self._latest = list(request.infer(given, share_inputs=True).values())
+
+        return launch
+
+    def outputs(self) -> dict[str, Array]:
+        return {n: x for names, x in zip(self._gives, self._latest, strict=True) for n in names}
+
+
 class _Request:
     """One caller of a compiled model."""
 
@@ -130,16 +161,20 @@ class _Request:
 
         return launch
 
-    def enter(self) -> None:
-        """A compiled model brings its own threads."""
 
-    def feed(self, feeds: Mapping[str, Array]) -> Launch:
-        self.bind({name: ov.Tensor(x) for name, x in _taken(self._compiled, feeds).items()})
-        return partial(self.request.infer, share_outputs=True)
-
-    def outputs(self) -> dict[str, Array]:
-        ports = self._compiled.outputs
-        return {n: np.array(self.request.get_tensor(p).data) for p in ports for n in p.names}
+def find_device(core: Any, device: str) -> str:
+    if device == "cpu":
+        return "CPU"
+    kind = "NPU" if device == "npu" else "GPU"
+    # The GPU plug-in lists every OpenCL device, other vendors' too.
+    found = [
+        name
+        for name in core.available_devices
+        if name.startswith(kind) and "Intel" in core.get_property(name, "FULL_DEVICE_NAME")
+    ]
+    if len(found) != 1:
+        raise NoDevice(f"OpenVINO finds {len(found)} Intel {kind}s where it needs exactly one")
+    return str(found[0])
 
 
 class Adapter:
@@ -148,7 +183,7 @@ class Adapter:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.core = ov.Core()
-        self._device = self._find_device()
+        self._device = find_device(self.core, target.device)
         self._capabilities = self.core.get_property(self._device, "OPTIMIZATION_CAPABILITIES")
         on_cpu = target.device == "cpu"
         self.dtypes = [
@@ -158,20 +193,6 @@ class Adapter:
         ]
         self._remote_dtypes: dict[int, str] = {}
         self.accelerator = None if on_cpu else Accelerator(Allocator(self._device_bytes))
-
-    def _find_device(self) -> str:
-        if self.target.device == "cpu":
-            return "CPU"
-        kind = "NPU" if self.target.device == "npu" else "GPU"
-        # The GPU plug-in lists every OpenCL device, other vendors' too.
-        found = [
-            name
-            for name in self.core.available_devices
-            if name.startswith(kind) and "Intel" in self.core.get_property(name, "FULL_DEVICE_NAME")
-        ]
-        if len(found) != 1:
-            raise NoDevice(f"OpenVINO finds {len(found)} Intel {kind}s where it needs exactly one")
-        return str(found[0])
 
     def _device_bytes(self) -> int:
         if self.target.device == "npu":
@@ -289,9 +310,7 @@ class Engine:
     def _compiled(
         self, variant: ModelVariant, feeds: Mapping[str, Array], config: dict[str, str]
     ) -> Any:
-        """For these shapes, which is how it is fastest."""
-        model = self._adapter.read(variant.path)
-        model.reshape({n: ov.PartialShape(list(x.shape)) for n, x in _taken(model, feeds).items()})
+        model = reshaped(self._adapter.read(variant.path), feeds, variant.varying)
         return self._adapter.compile(model, config)
 
     def profile(
@@ -300,7 +319,7 @@ class Engine:
         """Its counters hold each layer's mean time. They are saved in ONNX Runtime's form."""
         config = self._adapter.config(variant.dtype, variant.threads)
         counted = self._compiled(variant, feeds, {**config, "PERF_COUNT": "YES"})
-        plain, stream = _Request(self._compiled(variant, feeds, config)), _Request(counted)
+        plain, stream = ModelRequest(self._compiled(variant, feeds, config)), ModelRequest(counted)
         timer, walls_s = Timer(stream.feed(feeds), lambda result: result), []
         said = in_turns(plain.feed(feeds), lambda: walls_s.append(timer.per_call_s(1)))
         layers = {x.get_friendly_name(): x for x in counted.get_runtime_model().get_ordered_ops()}
@@ -327,14 +346,14 @@ class Engine:
 
     def streams(
         self, variant: ModelVariant, feeds: Mapping[str, Array]
-    ) -> tuple[list[_Request], dict[str, Any]]:
+    ) -> tuple[list[ModelRequest], dict[str, Any]]:
         adapter = self._adapter
         config = adapter.config(variant.dtype, variant.threads, variant.streams)
         compiled = self._compiled(variant, feeds, config)
         facts: dict[str, Any] = {"config": config}
         if not adapter.accelerator and not variant.dtype.startswith("int"):
             facts["compute_dtype"], facts["implementation"] = adapter.computed(compiled)
-        return [_Request(compiled) for _ in range(variant.streams)], facts
+        return [ModelRequest(compiled) for _ in range(variant.streams)], facts
 
 
 class Quantizer:

@@ -33,15 +33,18 @@ def _loaded(kind: str, file: ModelFile, names: Sequence[str]) -> Any:
     return getattr(transformers, kind).from_pretrained(folder, **where)
 
 
-def text(file: ModelFile, lines: list[str], length: int | None) -> dict[str, Array]:
-    """Padded and cut to `length`, or else to the longest line."""
+def text(
+    file: ModelFile, lines: list[str], pairs: list[str], length: int | None, longest: int | None
+) -> tuple[dict[str, Array], int]:
+    """The tokens, padded and cut to `length` or else to the longest text, and the one that pads.
+
+    `longest` is the most that the model takes.
+    """
     tokenizer = _loaded("AutoTokenizer", file, _TOKENIZER_FILES)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    most = length or min(tokenizer.model_max_length, _LONGEST_TEXT)
-    padding = "max_length" if length else "longest"
-    return dict(
-        tokenizer(lines, padding=padding, truncation=True, max_length=most, return_tensors="np")
-    )
+    most = length or min(tokenizer.model_max_length, longest or _LONGEST_TEXT, _LONGEST_TEXT)
+    how = {"padding": "max_length" if length else "longest", "truncation": True, "max_length": most}
+    return dict(tokenizer(lines, pairs or None, **how, return_tensors="np")), tokenizer.pad_token_id
 
 
 def image_size(file: ModelFile, config: Any) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """One forward pass of a model on PyTorch, in any of its modes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,27 +16,62 @@ from jido.backends.torch_models import TorchModel
 from jido.dtypes import Array
 
 
-def _quantized(model: TorchModel) -> TorchModel:
-    linear, convolution = torch_models.weights_by_kind(model.network)
-    if linear <= convolution:
-        raise Unsupported("PyTorch quantises linear layers only, and few of its weights are there")
-    quantization = torch.ao.quantization
-    how = {torch.nn.Linear: quantization.per_channel_dynamic_qconfig}
-    quantization.quantize_dynamic(model.module, how, inplace=True)
-    return model
+def _channels_last(tensor: Any) -> Any:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def readied(module: Any, device: Any, mode: str, int8: bool) -> Any:
+    """The module, changed in place, with its weights as that mode and dtype have them."""
+    module.to(device)
+    for weight in module.parameters() if "channels_last" in mode else ():
+        weight.data = _channels_last(weight.data)
+    if int8:
+        how = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
+        torch.ao.quantization.quantize_dynamic(module, how, inplace=True)
+    return module
+
+
+class ModeCaller:
+    """Calls a module in one mode. `varying` has the positions of the inputs of any length."""
+
+    def __init__(self, module: Any, mode: str, varying: Sequence[int]) -> None:
+        self._function, self._mode, self._varying = module, mode, varying
+        self._graphs: dict[object, tuple[list[Any], Launch]] = {}
+        """For each set of shapes, the inputs that a graph reads, and its replay."""
+        if "compiled" in mode:
+            torch._dynamo.config.cache_size_limit = 256
+            self._function = torch.compile(module, dynamic=None if varying else False)
+
+    def arranged(self, tensors: Sequence[Any]) -> list[Any]:
+        if "channels_last" in self._mode:
+            tensors = list(map(_channels_last, tensors))
+        for at in self._varying if "compiled" in self._mode else ():
+            torch._dynamo.mark_static(tensors[at], 0)
+            torch._dynamo.maybe_mark_dynamic(tensors[at], 1)
+        return list(tensors)
+
+    def __call__(self, tensors: Sequence[Any]) -> Any:
+        """A graph's next replay overwrites what it has returned."""
+        if "graph" not in self._mode:
+            return self._function(*tensors)
+        if (shapes := tuple(each.shape for each in tensors)) not in self._graphs:
+            fixed = [each.clone() for each in tensors]
+            self._graphs[shapes] = fixed, captured_model(partial(self._function, *fixed))
+        fixed, replay = self._graphs[shapes]
+        for place, values in zip(fixed, tensors, strict=True):
+            place.copy_(values)
+        return replay()
 
 
 @dataclass
 class _TorchStream:
     adapter: Adapter
     model: TorchModel
-    function: Any
+    caller: ModeCaller
     dtype: Any
     variant: ModelVariant
     changes_inputs: bool
     latest: Any = None
-    graphs: dict[object, tuple[list[Any], Launch]] = field(default_factory=dict)
-    """For each set of shapes, the inputs that a graph reads, and its replay."""
 
     def enter(self) -> None:
         torch.set_num_threads(self.variant.threads)
@@ -44,36 +79,19 @@ class _TorchStream:
         torch.set_default_dtype(self.dtype if not self.model.library else torch.float32)
 
     def feed(self, feeds: Mapping[str, Array]) -> Launch:
-        tensors = self.model.tensors(feeds, self.dtype, self.adapter.device)
-        if self.variant.uses("channels_last"):
-            tensors = [_channels_last(each) for each in tensors]
-        call = self._replayed if self.variant.uses("graph") else self._called
+        call = self.caller
+        tensors = call.arranged(self.model.tensors(feeds, self.dtype, self.adapter.device))
+        copies = self.changes_inputs and not self.variant.uses("graph")
 
         def launch() -> None:
             with torch.inference_mode():
-                self.latest = self.adapter.wait(call(tensors))
+                given = list(map(torch.clone, tensors)) if copies else tensors
+                self.latest = self.adapter.wait(call(given))
 
         return launch
 
-    def _called(self, tensors: list[Any]) -> Any:
-        return self.function(*(map(torch.clone, tensors) if self.changes_inputs else tensors))
-
-    def _replayed(self, tensors: list[Any]) -> Any:
-        """Each call pays for the copy into the graph's own inputs, as a user's would."""
-        if (shapes := tuple(each.shape for each in tensors)) not in self.graphs:
-            fixed = [each.clone() for each in tensors]
-            self.graphs[shapes] = fixed, captured_model(partial(self.function, *fixed))
-        fixed, replay = self.graphs[shapes]
-        for place, values in zip(fixed, tensors, strict=True):
-            place.copy_(values)
-        return replay()
-
     def outputs(self) -> dict[str, Array]:
         return self.model.outputs(self.latest)
-
-
-def _channels_last(tensor: Any) -> Any:
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
 class Engine:
@@ -86,7 +104,7 @@ class Engine:
         return torch.float32 if dtype == "int8" else self._adapter.types[dtype]
 
     def _model(self, variant: ModelVariant) -> TorchModel:
-        dtype, last = key = variant.dtype, variant.uses("channels_last")
+        dtype, _ = key = variant.dtype, variant.uses("channels_last")
         if dtype == "int8" and (variant.mode != "eager" or self._adapter.accelerator):
             raise Unsupported("PyTorch's int8 layers run eagerly on a CPU only")
         if variant.uses("graph") and self._adapter.device.type != "cuda":
@@ -94,10 +112,13 @@ class Engine:
         if key not in self._models:
             with torch_modules.default_dtype(torch.float32):
                 model = torch_models.load(self._order.file, self._type(dtype))
-            model.module.to(self._adapter.device)
-            for weight in model.module.parameters() if last else ():
-                weight.data = _channels_last(weight.data)
-            self._models[key] = _quantized(model) if dtype == "int8" else model
+            linear, convolution = torch_models.weights_by_kind(model.network)
+            if dtype == "int8" and linear <= convolution:
+                raise Unsupported(
+                    "PyTorch quantises linear layers only, and few of its weights are there"
+                )
+            readied(model.module, self._adapter.device, variant.mode, dtype == "int8")
+            self._models[key] = model
         return self._models[key]
 
     def _changes_inputs(self, model: TorchModel, feeds: Mapping[str, Array], dtype: str) -> bool:
@@ -112,17 +133,20 @@ class Engine:
         self, variant: ModelVariant, feeds: Mapping[str, Array]
     ) -> tuple[list[_TorchStream], dict[str, Any]]:
         model, dtype = self._model(variant), variant.dtype
-        function = model.module
-        if compiled := variant.uses("compiled"):
-            torch._dynamo.config.cache_size_limit = 256
-            function = torch.compile(function, dynamic=False)
-        said = [model.library, "inductor" if compiled else ""]
+        varying = [at for at, each in enumerate(model.inputs) if each["name"] in variant.varying]
+        said = [model.library, "inductor" if variant.uses("compiled") else ""]
         said.append("dynamic int8 in linear layers" if dtype == "int8" else "")
         facts = {
             "implementation": ", ".join(filter(None, said)) or None,
             "compute_dtype": None if dtype == "int8" else self._adapter.compute_dtype(dtype),
         }
-        own = self._adapter, model, function, self._type(dtype), variant
+        own = (
+            self._adapter,
+            model,
+            ModeCaller(model.module, variant.mode, varying),
+            self._type(dtype),
+            variant,
+        )
         changes = not model.library and self._changes_inputs(model, feeds, dtype)
         return [_TorchStream(*own, changes) for _ in range(variant.streams)], facts
 

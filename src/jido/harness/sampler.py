@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from jido.analysis.stats import summarize
@@ -56,6 +56,8 @@ class Sampler:
     least_rounds: int = MIN_ROUNDS
     ignores_host: bool = False
     """Its samples are kernel times, which a busy host does not change."""
+    cycle: int = 1
+    """Its calls differ, and repeat after this many. Each block is whole cycles, so they compare."""
     failed: bool = False
     rounds: list[Round] = field(default_factory=list)
     clock_samples_s: list[list[float]] = field(default_factory=list)
@@ -65,7 +67,11 @@ class Sampler:
     evidence: list[Evidence] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        batched = self.rhythm.batches_calls and not self.iterations
+        self._fixed_rounds = min(self.iterations or 0, _FIXED_ROUNDS)
+        if self.iterations and self.cycle > 1:  # Only a long cycle has room for the rare calls.
+            self.cycle = max(self.cycle, math.ceil(self.iterations / MIN_ROUNDS))
+            self._fixed_rounds = math.ceil(self.iterations / self.cycle)
+        batched = self.rhythm.batches_calls and not self.iterations and self.cycle == 1
         self.calls = calls_per_sample(self.per_call_s) if batched else 1
         self._process: int | None = None
         self._share, self._pass_began = 1.0, 0
@@ -101,7 +107,7 @@ class Sampler:
         if self.failed:
             return False
         if self.iterations:
-            return len(self.rounds) < math.ceil(self._share * min(self.iterations, _FIXED_ROUNDS))
+            return len(self.rounds) < math.ceil(self._share * self._fixed_rounds)
         return self.has_time and self._count(patient) < math.ceil(self._share * self.least_rounds)
 
     def can_use_more(self, patient: bool) -> bool:
@@ -113,7 +119,7 @@ class Sampler:
 
     @property
     def has_time(self) -> bool:
-        return not self.rounds or self.spent_s() + self.per_call_s <= self.limit_s
+        return not self.rounds or self.spent_s() + self.per_call_s * self.cycle <= self.limit_s
 
     def _count(self, patient: bool) -> int:
         return len(self.clean if patient else self.rounds)
@@ -130,12 +136,16 @@ class Sampler:
         if block.token_samples_s:
             self.token_samples_s.append(_rounded(block.token_samples_s))
         self.rounds.append(Round(round=number, process=process, samples_s=samples))
-        self.per_call_s = min(self.per_call_s, median(block.clock_samples_s or samples))
+        usual = fmean if self.cycle > 1 else median
+        self.per_call_s = min(self.per_call_s, usual(block.clock_samples_s or samples))
         return block
 
     def _samples(self) -> int:
+        if self.cycle > 1:
+            fitting = min(self.rhythm.block_s / self.per_call_s, self.rhythm.most_samples)
+            return self.cycle * (1 if self.iterations else max(round(fitting / self.cycle), 1))
         if self.iterations:
-            rounds = min(self.iterations, _FIXED_ROUNDS)
+            rounds = self._fixed_rounds
             return self.iterations // rounds + (len(self.rounds) < self.iterations % rounds)
         fitting = math.ceil(self.rhythm.block_s / (self.per_call_s * self.calls))
         # Settling takes a whole call at the least, which one sample would not repay.

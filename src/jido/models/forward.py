@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 from typing import Any
 
+from jido.backends.padding import BUCKETS, DYNAMIC, Padding, buckets_for
 from jido.harness.cases import Observed
+from jido.harness.implementation import Implementation
 from jido.harness.process import Failure, Worker
 from jido.harness.sampler import CPU_RHYTHM, DEVICE_RHYTHM, Sampler
 from jido.models.engine import LOAD_LIMIT_S, Absent, ModelEngine, Params
@@ -25,6 +28,9 @@ from jido.worker.deviation import Loss, tolerance
 _ALLOWANCE_S = 1.5
 _LARGE_ERROR, _LEAST_AGREEMENT = 0.25, 0.95
 _UNRELATED_ERROR = 0.9
+# The fewest in a cycle. A large batch nearly always holds a long text, so its calls vary little.
+_CYCLE_TEXTS, _CYCLE_CALLS = 12, 3
+_REBUILDING_PROVIDERS = ("tensorrt", "nvtensorrtrtx", "migraphx", "coreml", "qnn")
 _NO_REFERENCE = Notice(
     code="unchecked",
     message="ONNX Runtime gave no reference, so other engines are held against this unchecked one.",
@@ -46,10 +52,41 @@ _RANDOM_CALIBRATION = Notice(
 )
 
 
+def needs_fixed_shapes(who: Implementation) -> bool | None:
+    """None for an engine and mode that take any shape, and may be faster for a fixed one."""
+    techniques = who.backend_mode.split("+") if who.backend == "pytorch" else []
+    builds = who.backend == "tensorrt" or who.provider in _REBUILDING_PROVIDERS
+    if builds or "graph" in techniques or who.placement.kind == "npu":
+        return True
+    return None if who.backend == "openvino" or "compiled" in techniques else False
+
+
+def paddings(original: Original, who: Implementation) -> list[str | None]:
+    """The ways in which that engine and mode take the user's lengths, the likeliest first.
+
+    It is [None] where all the samples have one length. Call it after `original.points()`.
+    """
+    if not original.lengths:
+        return [None]
+    fixed = needs_fixed_shapes(who)
+    return [DYNAMIC, BUCKETS] if fixed is None else [BUCKETS if fixed else DYNAMIC]
+
+
 def named_case(
-    original: Original, engine: ModelEngine, point: Params, streams: int | None = None
+    original: Original,
+    engine: ModelEngine,
+    point: Params,
+    streams: int | None = None,
+    padding: str | None = None,
 ) -> Case:
-    case = engine.named_case("infer", {**point, "streams": streams} if streams else point)
+    params: dict[str, Any] = dict(point)
+    if padding := padding or paddings(original, engine.who)[0]:
+        lengths, tokens = original.lengths, original.fills
+        for each in (x for x in original.inputs if x["name"] in tokens):
+            params.pop(each["shape"][1], None)
+        params.update(min_tokens=min(lengths), mean_tokens=round(fmean(lengths)))
+        params.update(max_tokens=max(lengths), padding=padding)
+    case = engine.named_case("infer", {**params, "streams": streams} if streams else params)
     case.samples_per_call = feeds.batch_size(original.inputs, point)
     return case
 
@@ -64,18 +101,26 @@ class Forward:
     found: Observed
     streams: int | None = None
     """None outside `jido tune`."""
+    padding: str | None = None
+    """One of `paddings`, and by default the first."""
     workers: Sequence[Worker] = ()
     path: str = ""
     config: dict[str, Any] | None = None
     """What the engine was told, where it takes its settings as a table."""
     per_call_s: float = 0.0
+    """The mean over its lengths, where they vary."""
+    padded: Padding = field(default_factory=Padding)
+    """What `padding` comes to for these texts, once its file is made."""
+
+    def __post_init__(self) -> None:
+        self.padding = self.padding or paddings(self.original, self.engine.who)[0]
 
     @property
     def batch(self) -> int | None:
         return feeds.batch_size(self.original.inputs, self.point)
 
     def named_case(self) -> Case:
-        return named_case(self.original, self.engine, self.point, self.streams)
+        return named_case(self.original, self.engine, self.point, self.streams, self.padding)
 
     @property
     def _key(self) -> str:
@@ -93,14 +138,32 @@ class Forward:
         """Before its workers start, so that what cannot be exported costs none."""
         self.original.check_length(self.point)
         self.path = self.original.file_for(self.engine.who, self.engine.dtype, self.point)
+        if self.padding:
+            self.padded = self._padded()
+
+    def _padded(self) -> Padding:
+        original, buckets = self.original, list[int]()
+        longest = max(original.lengths)
+        if 1 in original.fixed_axes(self.engine.who, self.path):
+            message = (
+                f"It exports for one length only, so every text is padded to {longest} tokens."
+            )
+            self.found.notices.append(Notice(code="one_length", message=message))
+            buckets = [longest]
+        elif self.padding == BUCKETS:
+            buckets = buckets_for(original.batch_lengths(self.point), longest)
+        return Padding(original.fills, buckets, original.token_axes(self.point) if buckets else {})
 
     def bind(self, workers: Sequence[Worker], whole: bool = True) -> None:
         """Unless `whole`, one batch is checked and not all the samples."""
         engine, found, self.workers = self.engine, self.found, workers
         for number, worker in enumerate(workers):
-            order = {"key": self._key, "variant": self.variant}
-            request = Message("bind", {**order, "feeds": self.original.batch(self.point)})
-            reply = worker.ask(request, LOAD_LIMIT_S).fields
+            order: dict[str, object] = {"key": self._key, "variant": self.variant}
+            if self.padding:
+                order.update(texts=self.original.texts(self.point), padding=vars(self.padded))
+            else:
+                order["feeds"] = self.original.batch(self.point)
+            reply = worker.ask(Message("bind", order), LOAD_LIMIT_S).fields
             if "absent" in reply:
                 raise Absent.of(reply["absent"])
             found.peak_bytes, self.per_call_s = reply["peak_bytes"], reply["per_call_s"]
@@ -200,6 +263,7 @@ class Forward:
 
         def time_block(process: int, samples: int, calls: int, settle_s: float) -> Block | None:
             order = {"key": self._key, "samples": samples, "calls": calls, "settle_s": settle_s}
+            order["cycle"] = sampler.cycle
             with found.failing_alone():
                 reply = engine.ask(self.workers[process], Message("time_block", order))
                 return Block(**reply.fields)
@@ -210,5 +274,7 @@ class Forward:
             "iterations": engine.options.repeats,
             "allowance_s": _ALLOWANCE_S,
             "rhythm": DEVICE_RHYTHM if engine.who.placement.device else CPU_RHYTHM,
+            "cycle": max(_CYCLE_TEXTS // (self.batch or 1), _CYCLE_CALLS) if self.padding else 1,
         }
-        return Sampler(time_block, self.per_call_s, len(self.workers), **{**usual, **plan})
+        sampler = Sampler(time_block, self.per_call_s, len(self.workers), **{**usual, **plan})
+        return sampler

@@ -1,4 +1,4 @@
-"""The user's own data for a model: arrays, lines of text or images, and the sizes asked for."""
+"""The user's own data for a model: arrays, texts or images, and the sizes asked for."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -9,17 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from jido.backends.engine import Input
-from jido.config.values import read_text
 from jido.dtypes import Array
 from jido.errors import UsageError, failing_to
+from jido.models import texts
 from jido.schema.model import InputKind, ModelSettings
 from jido.worker import feeds
 from jido.worker.feeds import read_arrays, spread
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".ppm")
 _ARRAYS = (".npy", ".npz")
-_TEXT = (".txt", ".text", ".md", ".raw", "")
-_FORMS = "Give a .npy or .npz file, a .txt file with one sample a line, or images or their folder."
+_TEXT = texts.SUFFIXES
+_FORMS = (
+    "Give a .npy or .npz file, texts in a .txt, .jsonl, .tsv or .csv file, or images or their "
+    "folder."
+)
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,11 @@ class OwnInputs:
     kind: InputKind
     sha256: str
     items: Sequence[str] = ()
-    """Lines of text, or the paths of images or of arrays' files."""
+    """Texts, or the paths of images or of arrays' files."""
     arrays: dict[str, Array] = field(default_factory=dict)
+    """Those of each name's first file."""
+    pairs: Sequence[str] = ()
+    """The second text of each item, where the samples are pairs."""
 
 
 def read_inputs(typed: Sequence[str]) -> OwnInputs | None:
@@ -44,8 +50,9 @@ def read_inputs(typed: Sequence[str]) -> OwnInputs | None:
     if len(set(groups)) > 1:
         raise UsageError("--inputs takes one kind of data: arrays, text or images.")
     if groups[0] is _ARRAYS:
-        arrays = {name: values for file in files for name, values in read_arrays(file).items()}
-        marks = (np.asarray(x).reshape(-1)[:: max(x.size // 4096, 1)] for x in arrays.values())
+        found = [pair for file in files for pair in read_arrays(file).items()]
+        arrays = {name: next(x for key, x in found if key == name) for name, _ in found}
+        marks = (np.asarray(x).reshape(-1)[:: max(x.size // 4096, 1)] for _, x in found)
         return OwnInputs(
             "arrays", _digest([each.tobytes() for each in marks]), list(map(str, files)), arrays
         )
@@ -53,9 +60,10 @@ def read_inputs(typed: Sequence[str]) -> OwnInputs | None:
         chosen = [files[at] for at in spread(len(files))]
         sizes = [f"{file.name} {file.stat().st_size}".encode(errors="replace") for file in chosen]
         return OwnInputs("images", _digest(sizes), [str(file) for file in chosen])
-    lines = [line for file in files for line in _lines(file)]
-    chosen_lines = [lines[at] for at in spread(len(lines))]
-    return OwnInputs("text", _digest([each.encode() for each in chosen_lines]), chosen_lines)
+    samples = texts.read_samples(files)
+    first, *second = map(list, zip(*(samples[at] for at in spread(len(samples))), strict=True))
+    pairs = second[0] if second else []
+    return OwnInputs("text", _digest([x.encode() for x in first + pairs]), first, pairs=pairs)
 
 
 def _digest(parts: Sequence[bytes]) -> str:
@@ -72,17 +80,6 @@ def _files(path: Path) -> list[Path]:
         if found := sorted(each for each in visible if each.is_file()):
             return found
     raise UsageError(f"the folder {path} holds no images. {_FORMS}")
-
-
-def _lines(file: Path) -> list[str]:
-    text = read_text(file, "text")
-    if "\0" in text:
-        raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.")
-    # Not splitlines(), which also splits at characters that a sentence may hold.
-    lines = [line.strip() for line in text.replace("\r", "\n").split("\n") if line.strip()]
-    if not lines:
-        raise UsageError(f"{file} has no text.")
-    return lines
 
 
 def dimension_sets(

@@ -3,6 +3,7 @@
 Its arrays stay in a reference worker, and go to the engines' workers by handle.
 """
 
+import os
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -62,6 +63,9 @@ class Original:
         self.references = ReferenceWorkers(self._cpu)
         self._in_use: tuple[Worker, int | None, dict[str, int]] | None = None
         """The worker that has samples, the length of their text, and the sizes that they fix."""
+        self.lengths: list[int] = []
+        """The tokens in each of the user's texts, where they are timed at their own lengths."""
+        self._pad_id = 0
         self._stand_ins: dict[str, Answers] = {}
         self._files: dict[object, str | Failure] = {}
         self._home, self.described = self._describe()
@@ -69,6 +73,43 @@ class Original:
             {"below": source.vocabulary, **each} if each["name"] == "input_ids" else each
             for each in self.described["inputs"]
         ]
+        self._varying = self._varying_inputs()
+
+    def _varying_inputs(self) -> list[str]:
+        """Those that follow the length of the user's texts, unless that is fixed."""
+        names, options = feeds.token_inputs(self.inputs), self._options
+        asked = {dim.lower() for dim in options.dims}
+        dims = [each["shape"][1] for each in self.inputs if each["name"] in names]
+        fixed = any(isinstance(dim, int) or dim.lower() in asked for dim in dims)
+        return [] if fixed or options.prompt_tokens or self.input_kind != "text" else names
+
+    @property
+    def fills(self) -> dict[str, int]:
+        """The inputs to pad a text in, each with the value that pads it."""
+        pad_id = self._pad_id or self.described.get("pad_id") or 0
+        return {x: pad_id if x == "input_ids" else 0 for x in feeds.token_inputs(self.inputs)}
+
+    def batch_lengths(self, point: Params) -> list[int]:
+        """The longest text of each batch. The texts stay in the user's order."""
+        size, count = feeds.batch_size(self.inputs, point) or 1, len(self.lengths)
+        starts = range(0, count, size)
+        return [max(self.lengths[(at + n) % count] for n in range(size)) for at in starts]
+
+    def texts(self, point: Params) -> Handle:
+        """Every batch of them. It is on offer until the next request."""
+        return dict(self._ask_at(point, "texts")["offer"])
+
+    def token_axes(self, point: Params) -> dict[str, list[int]]:
+        return dict(self._ask_at(point, "token_axes")["axes"])
+
+    def fixed_axes(self, who: Implementation, path: str) -> set[int]:
+        """Which of the batch, 0, and the text's length, 1, that engine's file has built in."""
+        inputs = self.inputs
+        if path.endswith(".onnx") and not self.source.is_onnx:
+            inputs = self._inputs_of(Path(path), who)
+        lengths = [x["shape"][1] for x in inputs if x["name"] in self.fills]
+        is_open = [bool(feeds.batch_dims(inputs)), all(isinstance(x, str) for x in lengths)]
+        return {axis for axis in (0, 1) if not is_open[axis]}
 
     def _describe(self) -> tuple[str, dict[str, Any]]:
         """In the first interpreter that can also answer for it, if any can."""
@@ -146,6 +187,7 @@ class Original:
                 raise UsageError(f"{self._name} takes no text: it has no input_ids.")
             dim = tokens["shape"][1]
             length = dim if isinstance(dim, int) else point.get(dim)
+            length = None if self._varying else length
         if not (self._in_use and self._in_use[0] is worker):
             self._stand_ins.clear()
         if not (self._in_use and self._in_use[:2] == (worker, length)):
@@ -155,24 +197,30 @@ class Original:
     def _read_samples(self, length: int | None) -> dict[str, int]:
         own, offer = self._own, None
         if own and own.kind == "text":
-            offer = self._prepared("tokenise the text for", "text", lines=own.items, length=length)
+            sizes = {"length": length, "longest": self.described.get("longest")}
+            texts = {"lines": own.items, "pairs": own.pairs}
+            reply = self._prepared("tokenise the text for", "text", **texts, **sizes)
+            offer, self._pad_id = reply["offer"], reply["pad_id"]
         elif own and own.kind == "images":
             if not any(len(each["shape"]) == 4 for each in self.inputs):
                 raise UsageError(f"{self._name} takes no images.")
-            offer = self._prepared("prepare the images for", "images", paths=own.items)
+            offer = self._prepared("prepare the images for", "images", paths=own.items)["offer"]
         order: dict[str, Any] = {"name": self._name, "inputs": self.inputs, "offer": offer}
         files, examples = own.items if own and not offer else (), self.described.get("examples")
         doing, kind = ("use --inputs with", UsageError) if own else ("draw inputs for", JidoError)
         with self._insisting(doing, kind):
-            return dict(self._ask("use_samples", **order, files=files, examples=examples)["dims"])
+            order.update(files=files, examples=examples, varying=self._varying)
+            reply = self._ask("use_samples", **order)
+        self.lengths = reply["lengths"] if len(set(reply["lengths"])) > 1 else []
+        return dict(reply["dims"])
 
-    def _prepared(self, doing: str, action: str, **fields: Any) -> Handle:
+    def _prepared(self, doing: str, action: str, **fields: Any) -> dict[str, Any]:
         """By the first interpreter that has the packages."""
         with self._insisting(doing, UsageError):
             for python in self._pythons[:-1]:
                 with suppress(Absent):
-                    return dict(self._ask(action, python, **fields)["offer"])
-            return dict(self._ask(action, self._pythons[-1], **fields)["offer"])
+                    return self._ask(action, python, **fields)
+            return self._ask(action, self._pythons[-1], **fields)
 
     def batch(self, point: Params, number: int = 0) -> Handle:
         """It is on offer until the next request."""
@@ -218,6 +266,32 @@ class Original:
         }
         if self._in_use and self._in_use[0].alive:
             self._ask("forget_answers", keep=keep)
+
+    def loader_facts(self, who: Implementation, dtype: str, point: Params) -> dict[str, Any]:
+        """What a written loader must know, to take other shapes than those of that point."""
+        small = {**point, **dict.fromkeys(feeds.batch_dims(self.inputs), 2)}
+        small = small if (feeds.batch_size(self.inputs, point) or 0) > 2 else dict(point)
+        facts = self._ask_at(small, "loader_facts")
+        data = {os.path.abspath(each) for each in self._own.items} if self._own else ()
+        files = (x for x in facts["files"] if not Path(x).is_relative_to(cache_folder()))
+        facts["files"], facts["any_length"] = [each for each in files if each not in data], True
+        facts["own_length"] = 1 in self.fixed_axes(who, str(self.source.path))
+        if self.fills and BACKENDS[who.backend].reads_onnx and not self.source.is_onnx:
+            stored = "fp32" if dtype == "int8" or BACKENDS[who.backend].narrows else dtype
+            longest = self.described.get("longest") or point["sequence_length"]
+            order = {"path": self.file_for(who, stored, point), "dtype": stored}
+            try:
+                # Some models count two positions that no token may have.
+                reply = self._ask_at(small, "holds_for_any_length", **order, longest=longest - 2)
+            except Failure as failure:  # Without ONNX Runtime, the exporter's own guards stand.
+                reply = {"holds": isinstance(failure, Absent) or stored != "fp32"}
+            facts["any_length"] = reply["holds"]
+        return facts
+
+    def copy_graph(self, who: Implementation, path: Path, to: Path) -> list[str]:
+        """An ONNX file without its notes. Returns the names of its weights' files."""
+        order = {"path": str(path), "to": str(to.absolute())}
+        return list(self._ask("copy_graph", who.python, **order)["weights"])
 
     def is_quantized_here(self, dtype: str) -> bool:
         return dtype == "int8" and self.described["dtype"] != dtype
@@ -279,7 +353,7 @@ class Original:
     def _quantize(self, who: Implementation, path: Path, point: Params) -> dict[str, Any]:
         offer = None
         if self.is_calibrated(who.backend, "int8"):
-            if path == self.source.path or "batch" in self._open_dims(path, who):
+            if path == self.source.path or 0 not in self.fixed_axes(who, str(path)):
                 point = {**point, **dict.fromkeys(feeds.batch_dims(self.inputs), 1)}
             offer = self._ask_at(point, "calibration")["offer"]
         on_x86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -288,5 +362,5 @@ class Original:
         given = {"onnx_path": str(path), "saturates": saturates, "offer": offer}
         return self._ask("quantize", who.python, **order, **given)
 
-    def _open_dims(self, path: Path, who: Implementation) -> list[str]:
-        return feeds.dynamic_dims(self._ask("describe", who.python, onnx_path=str(path))["inputs"])
+    def _inputs_of(self, path: Path, who: Implementation) -> list[Input]:
+        return list(self._ask("describe", who.python, onnx_path=str(path))["inputs"])

@@ -23,6 +23,7 @@ _LENGTH = r"(?!.*(past|total|\+)).*(seq|length|tokens).*"
 _USUAL = {_LENGTH: 128, r"height|width|h|w": 224, r".*channels?": 3}
 _BATCH = r".*batch.*|n|b|bs|.*\.0|unk__\d+"
 _TOKEN_IDS = 100
+_OF_TOKENS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _IMPLIED = re.compile("mask|position|token_type|decoder_input_ids")
 
 
@@ -51,6 +52,17 @@ def length_dims(inputs: Sequence[Input]) -> list[str]:
     named = [d for d in dynamic_dims(inputs) if re.fullmatch(_LENGTH, d.lower())]
     tokens = (x["shape"][1] for x in inputs if x["name"] == "input_ids" and len(x["shape"]) == 2)
     return named or [d for d in tokens if isinstance(d, str)]
+
+
+def token_inputs(inputs: Sequence[Input]) -> list[str]:
+    """The inputs to pad a text in. None unless a mask tells the model what is padding."""
+    found = {x["name"]: x["shape"] for x in inputs if x["name"] in _OF_TOKENS}
+    if not {*_OF_TOKENS[:2]} <= found.keys() or {len(shape) for shape in found.values()} != {2}:
+        return []
+    others = dynamic_dims([each for each in inputs if each["name"] not in found])
+    lengths = {shape[1] for shape in found.values()}
+    is_sum = any(terms_of(str(dim), dynamic_dims(inputs)) for dim in lengths)
+    return [] if is_sum or lengths & {*others} else list(found)
 
 
 def usual_size(dim: str) -> int | None:
@@ -142,13 +154,51 @@ def read_arrays(file: Path) -> dict[str, Array]:
     return found
 
 
-def fitted(name: str, inputs: Sequence[Input], arrays: Feeds) -> Feeds:
+def fitted(name: str, inputs: Sequence[Input], *files: Feeds) -> Feeds:
     """The user's arrays under the names of the model's inputs, with samples along the first axis.
 
-    Masks and positions may be left out.
+    The samples of several files add up. Masks and positions may be left out.
     """
+    specs, batched = {each["name"]: each for each in inputs}, batched_inputs(inputs)
+    parts = [_named(name, inputs, each) for each in _in_parts(inputs, files)]
+    forms = [{k: x.shape[k in batched :] for k, x in part.items()} for part in parts]
+    if any(form != forms[0] for form in forms):
+        raise UsageError("the files of --inputs hold different arrays, or samples of other shapes.")
+    joined = dict(parts[0])
+    for key in joined:
+        if key in batched:  # Row by row, since the files may be larger than memory.
+            ends = np.cumsum([len(part[key]) for part in parts])
+            places = ((np.searchsorted(ends, at, "right"), at) for at in spread(ends[-1]))
+            joined[key] = np.stack([parts[n][key][at - ends[n]] for n, at in places])
+        elif not all(np.array_equal(part[key], joined[key]) for part in parts):
+            raise UsageError(f"the files of --inputs differ in {key}, which has no batch axis.")
+    return {key: _typed(specs[key], values) for key, values in joined.items()}
+
+
+def _needed(inputs: Sequence[Input]) -> Sequence[Input]:
+    return [each for each in inputs if not _IMPLIED.search(each["name"].lower())] or inputs
+
+
+def _in_parts(inputs: Sequence[Input], files: Sequence[Feeds]) -> list[Feeds]:
+    """Sets of samples. The next begins where a name comes again."""
+    names = {each["name"].lower() for each in inputs}
+    arrays = [pair for file in files for pair in file.items()]
+    unnamed = len(arrays) == len(files) and not any(key.lower() in names for key, _ in arrays)
+    # Otherwise they are token ids and then their masks, in the order of the model's inputs.
+    in_order = len(files) == len(inputs) and all(x.max() <= 1 for _, x in arrays[1:])
+    if unnamed and len(_needed(inputs)) == 1 and not in_order:
+        return list(files)
+    parts: list[Feeds] = []
+    for key, values in arrays:
+        if (part := next((each for each in parts if key not in each), None)) is None:
+            parts.append(part := {})
+        part[key] = values
+    return parts
+
+
+def _named(name: str, inputs: Sequence[Input], arrays: Feeds) -> Feeds:
     by_lower = {key.lower(): values for key, values in arrays.items()}
-    needed = [each for each in inputs if not _IMPLIED.search(each["name"].lower())] or inputs
+    needed = _needed(inputs)
     found = {
         x["name"]: by_lower[x["name"].lower()] for x in inputs if x["name"].lower() in by_lower
     }
@@ -161,17 +211,16 @@ def fitted(name: str, inputs: Sequence[Input], arrays: Feeds) -> Feeds:
             "Save arrays under the names of its inputs, with numpy.savez."
         )
     specs = {each["name"]: each for each in inputs}
-    batched = _batched(inputs)
+    batched = batched_inputs(inputs)
     shaped = {key: _shaped(name, specs[key], x, key in batched) for key, x in found.items()}
     if len(counts := {len(shaped[key]) for key in batched & shaped.keys()}) > 1:
         raise UsageError(
             f"the arrays of --inputs hold from {min(counts)} to {max(counts)} samples."
         )
-    shaped = {key: x[spread(len(x))] if key in batched else x for key, x in shaped.items()}
-    return {key: _typed(specs[key], values) for key, values in shaped.items()}
+    return shaped
 
 
-def _batched(inputs: Sequence[Input]) -> set[str]:
+def batched_inputs(inputs: Sequence[Input]) -> set[str]:
     """The inputs whose first axis counts samples. Every call gets the whole of the others."""
     if batches := batch_dims(inputs):
         return {each["name"] for each in inputs if each["shape"] and each["shape"][0] in batches}
@@ -180,7 +229,7 @@ def _batched(inputs: Sequence[Input]) -> set[str]:
 
 
 def count_of(inputs: Sequence[Input], samples: Feeds) -> int:
-    return max((len(samples[name]) for name in _batched(inputs) & samples.keys()), default=1)
+    return max((len(samples[name]) for name in batched_inputs(inputs) & samples.keys()), default=1)
 
 
 def _shaped(name: str, spec: Input, values: Array, batched: bool) -> Array:
@@ -227,7 +276,7 @@ def batch_of(
 ) -> Feeds:
     """Past the last sample it begins again."""
     feeds = draw([each for each in inputs if each["name"] not in samples], dims, number)
-    size, batched = batch_size(inputs, dims) or 1, _batched(inputs)
+    size, batched = batch_size(inputs, dims) or 1, batched_inputs(inputs)
     rows = range(number * size, (number + 1) * size)
     for name, values in samples.items():
         feeds[name] = np.take(values, rows, 0, mode="wrap") if name in batched else values

@@ -14,14 +14,17 @@ import numpy as np
 from jido.backends import file_cache, preprocess
 from jido.backends.adapter import Unsupported
 from jido.backends.engine import Batches, Input, ModelFile, Quantizer
-from jido.worker import feeds
+from jido.backends.padding import trimmed
+from jido.dtypes import Array
+from jido.worker import feeds, files_read
 from jido.worker.buffers import Handle, Offers, of_numbers, taken
-from jido.worker.deviation import Deviation, padding_mask
+from jido.worker.deviation import Deviation, padding_mask, tolerance
 from jido.worker.feeds import Feeds
 
 _RANDOM_SAMPLES = 8
 _ANSWER_BYTES = 512 << 20
 _CALIBRATION_SAMPLES = 64
+_LONGEST_CHECK = 512
 
 Point = Mapping[str, int]
 Fields = dict[str, Any]
@@ -42,6 +45,22 @@ def _made(make: Callable[[], object]) -> Fields:
         return {"path": str(make())}
     except OSError as error:
         return {"unwritable": str(error)}
+
+
+def _stacked(batches: Sequence[Feeds]) -> Feeds:
+    return {name: np.stack([each[name] for each in batches]) for name in batches[0]}
+
+
+def _at_length(batch: Feeds, names: Sequence[str], length: int) -> Feeds:
+    """Its texts cut or repeated to that many tokens, none of them padding."""
+    own = {name: np.take(batch[name], range(length), 1, mode="wrap") for name in names}
+    return {**batch, **own, "attention_mask": np.ones_like(own["attention_mask"])}
+
+
+def _agree(found: Feeds, wanted: Feeds, dtype: str, mask: Array | None = None) -> bool:
+    deviation = Deviation()
+    deviation.add(found, wanted, mask)
+    return not deviation.loss().judgement(dtype, tolerance(dtype, False)).fault
 
 
 def _quantized(module: Any, path: Path, folder: Path, batches: Batches, saturates: bool) -> Path:
@@ -73,6 +92,8 @@ class ModelWorkload:
         self._inputs: Sequence[Input] = ()
         self._samples: Feeds = {}
         """Empty where all the inputs are drawn."""
+        self._varying: Sequence[str] = ()
+        """The inputs that an engine gets only as long as a batch's longest text."""
         self._originals: dict[str, Any] = {}
         self._answers: dict[tuple[str, str | None], _Answers] = {}
         self._deviations: list[Deviation] = []
@@ -99,8 +120,9 @@ class ModelWorkload:
         described = onnx_file.describe(onnx_path or self._file.path)
         return {**described, "answers": find_spec("onnxruntime") is not None}
 
-    def text(self, lines: list[str], length: int | None) -> Fields:
-        return {"offer": self._offers.make(preprocess.text(self._file, lines, length))}
+    def text(self, **order: Any) -> Fields:
+        tokens, pad_id = preprocess.text(self._file, **order)
+        return {"offer": self._offers.make(tokens), "pad_id": pad_id}
 
     def images(self, paths: list[str]) -> Fields:
         network = self._original().network if self._file.format == "timm" else None
@@ -114,16 +136,18 @@ class ModelWorkload:
         examples: bool,
         files: Sequence[str],
         offer: Handle | None,
+        varying: Sequence[str] = (),
     ) -> Fields:
         """Those of later requests: a Python file's `examples`, or the user's own."""
-        self._inputs = inputs
-        own = taken(offer) if offer else {}
-        own.update(pair for file in files for pair in feeds.read_arrays(Path(file)).items())
+        self._inputs, self._varying = inputs, varying
+        own = [taken(offer)] if offer else [feeds.read_arrays(Path(file)) for file in files]
         if own:
-            self._samples = feeds.fitted(name, inputs, own)
+            self._samples = feeds.fitted(name, inputs, *own)
         else:
             self._samples = self._original().examples(_RANDOM_SAMPLES) if examples else {}
-        return {"dims": feeds.dims_of(inputs, self._samples)}
+        mask = self._samples.get("attention_mask") if varying else None
+        lengths = [] if mask is None else mask.sum(1).tolist()
+        return {"dims": feeds.dims_of(inputs, self._samples), "lengths": lengths}
 
     def _count(self, point: Point) -> tuple[int, int]:
         """How many distinct samples there are to check, and how many a batch holds."""
@@ -137,6 +161,29 @@ class ModelWorkload:
     def batch(self, point: Point, number: int) -> Fields:
         return {"offer": self._offers.make(self._batch(point, number))}
 
+    def _trimmed(self, point: Point, number: int) -> Feeds:
+        return trimmed(self._batch(point, number), self._varying)
+
+    def texts(self, point: Point) -> Fields:
+        """The first batch, with the varying inputs of every batch stacked along a first axis."""
+        count, size = self._count(point)
+        own = [each for each in self._inputs if each["name"] in self._varying]
+        samples = {name: x for name, x in self._samples.items() if name in self._varying}
+        batches = [feeds.batch_of(own, point, samples, n) for n in range(math.ceil(count / size))]
+        return {"offer": self._offers.make({**self._batch(point), **_stacked(batches)})}
+
+    def token_axes(self, point: Point) -> Fields:
+        """Each output's axes that follow the text's length. Its size alone cannot tell."""
+        batch, names = self._batch(point), feeds.token_inputs(self._inputs)
+        shorter, longer = (
+            of_numbers(self._original().answer(_at_length(batch, names, length))[0])
+            for length in (2, 3)
+        )
+        axes = {
+            n: np.flatnonzero(np.not_equal(x.shape, longer[n].shape)) for n, x in shorter.items()
+        }
+        return {"axes": {name: each.tolist() for name, each in axes.items() if len(each)}}
+
     def answer(self, point: Point, whole: bool, limit_s: float, sibling: str | None) -> Fields:
         """The first batch or, if `whole`, as many as time and memory allow."""
         found, (count, size) = (
@@ -149,7 +196,7 @@ class ModelWorkload:
             if held * len(found.outputs) > _ANSWER_BYTES:
                 break
             began_s = perf_counter()
-            outputs, random = original.answer(self._batch(point, len(found.outputs)))
+            outputs, random = original.answer(self._trimmed(point, len(found.outputs)))
             found.spent_s += perf_counter() - began_s if found.outputs else 0.0
             found.outputs.append(of_numbers(outputs))
             found.random |= random
@@ -178,7 +225,7 @@ class ModelWorkload:
             self._deviations = [Deviation(pooling) for _ in against]
         (count, size), outputs = self._count(point), taken(offer)
         mask, batch = (
-            padding_mask(self._batch(point, number)),
+            padding_mask(self._trimmed(point, number)),
             feeds.batch_size(self._inputs, point),
         )
         for deviation, sibling in zip(self._deviations, against, strict=True):
@@ -189,6 +236,39 @@ class ModelWorkload:
     def behaviour(self, point: Point) -> Fields:
         return {"digest": self._original().behaviour(self._batch(point))}
 
+    def loader_facts(self, point: Point) -> Fields:
+        """Its outputs, the user's files that it reads, and whether its batch can be filled up."""
+        batch, rows = self._batch(point), feeds.batched_inputs(self._inputs)
+        outputs, random = self._original().answer(batch)
+        outputs, size = of_numbers(outputs), self._count(point)[1]
+        apart = bool(rows) and size > 1 and all(x.shape[:1] == (size,) for x in outputs.values())
+        if apart and not random:  # The first sample's answer must not depend on the others.
+            alone = {**batch, **{name: batch[name][[0] * size] for name in rows}}
+            both = of_numbers(self._original().answer(alone)[0]), outputs
+            found, wanted = ({name: x[:1] for name, x in each.items()} for each in both)
+            apart = _agree(found, wanted, "fp32")
+        return {"outputs": list(outputs), "samples_apart": apart, "files": files_read.all_read()}
+
+    def holds_for_any_length(self, point: Point, path: str, dtype: str, longest: int) -> Fields:
+        """Whether an export is right for a short text with padding, and for a long one."""
+        from jido.backends.onnxruntime import OnnxOriginal
+
+        names, export = feeds.token_inputs(self._inputs), OnnxOriginal(path)
+        short, long = (
+            _at_length(self._batch(point), names, n) for n in (5, min(longest, _LONGEST_CHECK))
+        )
+        short["attention_mask"][:, -2:] = 0
+        answers = (
+            (export.answer(x)[0], self._original().answer(x)[0], dtype, x["attention_mask"])
+            for x in (short, long)
+        )
+        return {"holds": all(_agree(*each) for each in answers)}
+
+    def copy_graph(self, path: str, to: str) -> Fields:
+        from jido.backends import onnx_file
+
+        return {"weights": onnx_file.copy_without_notes(path, to)}
+
     def export(self, point: Point, folder: str, dtype: str) -> Fields:
         return _made(lambda: self._original().export(Path(folder), dtype, self._batch(point)))
 
@@ -198,8 +278,7 @@ class ModelWorkload:
         # Every fourth of 256, so that most of the samples that are checked were not used here.
         numbers = range(0, math.ceil(count / size), math.ceil(count / _CALIBRATION_SAMPLES))
         batches = [self._batch(point, number) for number in numbers]
-        stacked = {name: np.stack([each[name] for each in batches]) for name in batches[0]}
-        return {"offer": self._offers.make(stacked)}
+        return {"offer": self._offers.make(_stacked(batches))}
 
     def quantize(
         self, engine: str, onnx_path: str, folder: str, saturates: bool, offer: Handle | None

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import cycle as repeating
+from statistics import fmean
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from jido.backends import cuda_driver
-from jido.backends.adapter import NoDevice, Target, Unsupported
+from jido.backends.adapter import Launch, NoDevice, Target, Unsupported
 from jido.backends.engine import (
     EngineOrder,
     GraphEngine,
@@ -18,6 +20,7 @@ from jido.backends.engine import (
     ModelVariant,
     Stream,
 )
+from jido.backends.padding import Padding, cycle_of, trimmed
 from jido.dtypes import Array
 from jido.timing import blocks
 from jido.timing.streams import Streams
@@ -28,6 +31,7 @@ from jido.worker.failures import absent_reply
 from jido.worker.lifetime import dying_with_parent
 
 _WARM_LIMIT_S = 0.5
+_WARM_CYCLE = 4
 
 
 def _feeds(given: dict[str, Any]) -> dict[str, Array]:
@@ -37,40 +41,100 @@ def _feeds(given: dict[str, Any]) -> dict[str, Array]:
     return {"input_ids": np.random.default_rng(0).integers(0, given["below"], given["shape"])}
 
 
+def _batches(fields: Mapping[str, Any], padding: Padding) -> list[dict[str, Array]]:
+    """The one batch of a request, or each batch of the user's texts at its own length."""
+    if "texts" not in fields:
+        return [_feeds(fields["feeds"])]
+    given, names = taken(fields["texts"]), list(padding.fills)
+    stacks = zip(*(given[name] for name in names), strict=True)
+    return [trimmed({**given, **dict(zip(names, x, strict=True))}, names) for x in stacks]
+
+
+def _in_turn(launches: Sequence[Launch], first: int) -> Launch:
+    if len(launches) == 1:
+        return launches[0]
+    turns = repeating([*launches[first:], *launches[:first]])
+
+    def launch() -> object:
+        return next(turns)()
+
+    return launch
+
+
 class _Bound:
     """A variant with its inputs in place."""
 
-    def __init__(self, streams: Sequence[Stream], feeds: Mapping[str, Array]) -> None:
-        self._streams, self._launches = streams, [each.feed(feeds) for each in streams]
-        self._together = Streams([each.enter for each in streams]) if len(streams) > 1 else None
+    def __init__(
+        self,
+        graph: GraphEngine,
+        variant: ModelVariant,
+        batches: Sequence[Mapping[str, Array]],
+        padding: Padding,
+    ) -> None:
+        self._padding, self._lengths = padding, list(map(padding.length, batches))
+        self._batches = list(map(padding.padded, batches))
+        variant = replace(variant, varying=() if padding.buckets else tuple(padding.fills))
+        self._streams: dict[int, Sequence[Stream]] = {}
+        """By bucket."""
+        self._launches: dict[int, list[Launch]] = {}
+        """By batch, one for each stream."""
+        for batch in sorted(self._batches, key=padding.length, reverse=True):
+            if (bucket := self._bucket(batch)) not in self._streams:
+                self._streams[bucket], self.facts = graph.streams(variant, batch)
+                self._call(batch)  # It may compile, which one thread must do alone.
+        enters = [each.enter for each in self._streams[bucket]]
+        self._together = Streams(enters) if len(enters) > 1 else None
+
+    def _bucket(self, batch: Mapping[str, Array]) -> int:
+        return self._padding.length(batch) if self._padding.buckets else 0
+
+    def _call(self, batch: Mapping[str, Array]) -> None:
+        stream = self._streams[self._bucket(batch)][0]
+        stream.enter()
+        stream.feed(batch)()
+
+    def _fed(self, number: int) -> list[Launch]:
+        if number not in self._launches:
+            batch = self._batches[number]
+            self._launches[number] = [x.feed(batch) for x in self._streams[self._bucket(batch)]]
+            if len(self._batches) > 1:  # A server has soon seen every length.
+                self._call(batch)
+        return self._launches[number]
+
+    def _cycles(self, calls: int) -> list[Launch]:
+        """For each stream, the same batches from another start."""
+        by_stream = list(zip(*map(self._fed, cycle_of(self._lengths, calls)), strict=True))
+        return [_in_turn(own, n * calls // len(by_stream)) for n, own in enumerate(by_stream)]
 
     def answer(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """By the first stream, while the others work on what they have."""
-        self._launches[0] = self._streams[0].feed(feeds)
+        own = trimmed(feeds, list(self._padding.fills))
+        batch = self._padding.padded(own)
+        stream = self._streams[self._bucket(batch)][0]
         if self._together:
-            self._together.time_block(self._launches, 0, 0.0)
+            others = self._cycles(1)[1:]
+            self._together.time_block([stream.feed(batch), *others], 0, 0.0)
         else:
-            self._timer().per_call_s(1)
-        return self._streams[0].outputs()
+            self._call(batch)
+        return self._padding.cropped(stream.outputs(), self._padding.length(own))
 
-    def _timer(self) -> blocks.Timer:
-        self._streams[0].enter()
-        return blocks.Timer(self._launches[0], lambda result: result)
+    def _timer(self, launch: Launch) -> blocks.Timer:
+        next(iter(self._streams.values()))[0].enter()
+        return blocks.Timer(launch, lambda result: result)
 
     def warm(self) -> float | None:
         """The time of a call."""
+        if len(self._batches) > 1:
+            return fmean(self.time_block(_WARM_CYCLE, 1, 0.0, _WARM_CYCLE).samples_s)
         if self._together:
-            return min(self._together.time_block(self._launches, 1, 0.0).samples_s)
-        return blocks.warm_until_steady(self._timer(), _WARM_LIMIT_S).per_call_s
+            return min(self.time_block(1, 1, 0.0).samples_s)
+        return blocks.warm_until_steady(self._timer(*self._cycles(1)), _WARM_LIMIT_S).per_call_s
 
-    def first_call(self) -> None:
-        """It may compile, which one thread must do alone."""
-        self._timer().per_call_s(1)
-
-    def time_block(self, samples: int, calls: int, settle_s: float) -> blocks.Block:
+    def time_block(self, samples: int, calls: int, settle_s: float, cycle: int = 1) -> blocks.Block:
+        launches = self._cycles(cycle)
         if self._together:
-            return self._together.time_block(self._launches, samples, settle_s)
-        return blocks.time_block(self._timer(), samples, calls, settle_s)
+            return self._together.time_block(launches, samples, settle_s)
+        return blocks.time_block(self._timer(*launches), samples, calls, settle_s)
 
     def close(self) -> None:
         if self._together:
@@ -137,16 +201,19 @@ class ModelServer:
     def bind(self, request: Message) -> Message:
         """Load a variant for these shapes and warm it up. It replaces the one with its key."""
         # The device's count is of all processes, so only this one's own rises are added up.
-        feeds = _feeds(request.fields["feeds"])
+        padding = Padding(**request.fields.get("padding", {}))
+        variant, batches = (
+            ModelVariant(**request.fields["variant"]),
+            _batches(request.fields, padding),
+        )
         on_cuda, began_s = self.target.device == "cuda", perf_counter()
         before = cuda_driver.ALLOCATOR.used_bytes() if on_cuda else 0
         try:
-            streams, facts = self.graph.streams(ModelVariant(**request.fields["variant"]), feeds)
+            bound = _Bound(self.graph, variant, batches, padding)
         except ModuleNotFoundError as error:
             return absent_reply(error)
         self.drop(request)
-        bound = self._bound[request.fields["key"]] = _Bound(streams, feeds)
-        bound.first_call()
+        self._bound[request.fields["key"]] = bound
         load_s = perf_counter() - began_s
         memory.reset_family_peak()
         per_call_s = bound.warm()
@@ -155,7 +222,7 @@ class ModelServer:
             self._held_bytes += cuda_driver.ALLOCATOR.used_bytes() - before
             peak_bytes = max(self._held_bytes, 0) or None
         figures = {"per_call_s": per_call_s, "peak_bytes": peak_bytes, "load_s": load_s}
-        return Message("ok", {**figures, "facts": facts})
+        return Message("ok", {**figures, "facts": bound.facts})
 
     def answer(self, request: Message) -> Message:
         outputs = self._bound[request.fields["key"]].answer(_feeds(request.fields["feeds"]))

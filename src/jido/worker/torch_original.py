@@ -86,6 +86,7 @@ class TorchOriginal:
         return {
             **self._model.facts,
             "inputs": self._model.inputs,
+            "pad_id": getattr(getattr(self.network, "config", None), "pad_token_id", None),
             "dtype": "fp32",
             "parameters": sum(each.numel() for each in weights),
             "weights_bytes": sum(each.nbytes for each in weights),

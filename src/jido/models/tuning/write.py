@@ -1,218 +1,183 @@
-"""`--write`: the chosen form of the model, and a few lines that load it without jido."""
+"""`--write`: the chosen form of the model, and a `load.py` that runs it without jido."""
 
-import shutil
-import textwrap
+import pprint
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from jido.backends.padding import DYNAMIC, Padding
 from jido.dtypes import DTYPES
-from jido.errors import JidoError, UsageError, failing_to
-from jido.harness.session import PathLike
-from jido.models.forward import Forward
+from jido.errors import JidoError, UsageError
+from jido.harness.process import Failure
+from jido.models.engine import ModelEngine, Params
+from jido.models.forward import Forward, needs_fixed_shapes
+from jido.models.sources import Source
+from jido.models.tuning import needed_files
+from jido.models.tuning.bundle import bundled
+from jido.models.tuning.destination import LOADER, filling
 from jido.models.tuning.job import TuneJob
+from jido.worker import feeds
 
-_LOADER = "load.py"
-_MARK = '"""The settings that jido tune chose.'
-
-_HEAD = f'''{_MARK}
-
+_FORWARD = """\
 load() returns one function for each stream. Call each from a thread of its own, with a dict of
-NumPy arrays in the shapes of INPUTS. It returns the list of the model's outputs.
+NumPy arrays. INPUTS has their names, and the largest shapes that were measured. A batch may be
+smaller, and its texts of any length. The function returns the list of the arrays in OUTPUTS."""
+_GENERATOR = """\
+load() returns generate(prompts, new_tokens). It takes up to BATCH lists of token ids, and returns
+the list of the tokens that follow each, chosen greedily. Call it from one thread at a time."""
+_TEMPLATE = '''"""The settings that jido tune chose.
+
+{usage}
 """
 
-from pathlib import Path
+{imports}
 
-{{imports}}
-
-HERE = Path(__file__).parent
-INPUTS = {{inputs!r}}
-THREADS, STREAMS = {{threads}}, {{streams}}
+HERE = Path(__file__).resolve().parent
+SETUP = {setup}
+{names}
 
 
 def load():
+    return {entry}(HERE, SETUP)
+
+
+{definitions}
 '''
-_ONNXRUNTIME = """\
-options = ort.SessionOptions()
-options.intra_op_num_threads = THREADS
-
-def stream():
-    session = ort.InferenceSession(HERE / {file!r}, options, {providers!r})
-    return lambda inputs: session.run(None, inputs)
-
-return {streams}
-"""
-_OPENVINO = """\
-core = ov.Core()
-model = core.read_model(HERE / {file!r})
-used = INPUTS.keys() & {{name for port in model.inputs for name in port.names}}
-model.reshape({{name: INPUTS[name][0] for name in used}})
-compiled = core.compile_model(model, {device!r}, {config!r})
-
-def stream():
-    infer = compiled.create_infer_request().infer
-    return lambda inputs: list(infer({{n: inputs[n] for n in used}}, share_inputs=True).values())
-
-return [stream() for _ in range(STREAMS)]
-"""
-_PYTORCH = """\
-dtype, device = torch.{dtype}, {device!r}
-{build}
-model = model.to(device).eval().requires_grad_(False)
-{finish}
-def run(inputs):
-    torch.set_num_threads(THREADS)
-    given = {{name: torch.tensor(inputs[name], device=device) for name in INPUTS}}
-    given = {{name: x.to(dtype) if x.is_floating_point() else x for name, x in given.items()}}
-    with torch.inference_mode():
-        found = model({call})
-    found = vars(found) if hasattr(found, "__dataclass_fields__") else found
-    outputs = torch.utils._pytree.tree_leaves(found)
-    tensors = filter(torch.is_tensor, outputs)
-    return [(x.float() if x.is_floating_point() else x).cpu().numpy() for x in tensors]
-
-return [run] * STREAMS
-"""
-_OF_FILE = """\
-def seed(number):
-    for set_seed in (torch.manual_seed, numpy.random.seed, random.seed):
-        set_seed(number)
-
-sys.path.append({folder!r})
-seed(0)
-code = runpy.run_path({file!r})
-seed(0)
-initial = code.get("get_init_inputs", list)()
-positional, keywords = initial if list(map(type, initial)) == [list, dict] else (initial, {{}})
-model = {made}.to(dtype)"""
-_ARGUMENTS = """
-seed(1)
-example = code["get_inputs"]()
-example = example if isinstance(example, (list, tuple)) else [example]
-
-def arguments(tensors):
-    left = iter(tensors)
-    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda _: next(left), example)
-"""
-_INT8 = """\
-how = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
-model = torch.ao.quantization.quantize_dynamic(model, how)
-"""
-_TENSORRT = """\
-# Polygraphy, NVIDIA's own front end to TensorRT, moves the arrays to the GPU and back.
-profile = trt.Profile()
-for name, (shape, _) in INPUTS.items():
-    profile.add(name, shape, shape, shape)
-network = trt.network_from_onnx_path(str(HERE / {file!r}), strongly_typed=True)
-runner = trt.TrtRunner(trt.engine_from_network(network, trt.CreateConfig(profiles=[profile])))
-runner.activate()
-return [lambda inputs: list(runner.infer(inputs).values())]
-"""
-_IMPORTS = {
-    "onnxruntime": "import onnxruntime as ort",
-    "openvino": "import openvino as ov",
-    "tensorrt": "from polygraphy.backend import trt",
-}
-_OPENVINO_DEVICES = {"cpu": "CPU", "xpu": "GPU", "npu": "NPU"}
-_TORCH_DEVICES = {"rocm": "cuda", "metal": "mps"}
+_MOST_TOKENS = 1 << 20
 
 
-def check_folder(given: PathLike) -> Path:
-    """Before the search, so that its minutes are not lost. Nothing of the user's is replaced."""
-    folder = Path(given).expanduser()
-    with failing_to(f"write to {folder}", UsageError):
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise UsageError(f"{folder} is not empty. Give --write a new folder.")
-        (folder / _LOADER).touch()
-        (folder / _LOADER).unlink()
-    return folder
+def check_writable(job: TuneJob) -> None:
+    """Before the search. It leaves out the engines that have no loader and were not asked for."""
+    families = job.space.families
+    engines = {family: job.engine(family) for family in families}
+    lacking = [x for x in families if engines[x].generates and x.who.backend != "pytorch"]
+    if refused := lacking if lacking == families else [x for x in lacking if x.who.is_named]:
+        raise UsageError(
+            f"--write has no loader for {refused[0].who.backend}, which runs the model as it is. "
+            "Leave it out, and give that engine the settings that are chosen."
+        )
+    families[:] = [each for each in families if each not in lacking]
 
 
 def write(job: TuneJob, folder: Path) -> Path:
     """Returns the loader's path."""
-    chosen = job.chosen
-    if chosen is None:
+    if job.chosen is None:
         raise JidoError("--write needs the search itself. Run jido tune again, without --resume.")
-    who, batch = chosen.engine.who, job.original.batch(chosen.point)
+    chosen: Any = job.chosen
+    if chosen.engine.generates:
+        return write_generator(chosen.engine.source, chosen.engine, chosen.point, folder)
+    return write_forward(chosen, folder)
+
+
+def write_generator(source: Source, engine: ModelEngine, point: Params, folder: Path) -> Path:
+    """For PyTorch. `point` has the batch, the prompt's tokens and the new ones."""
+    loader, trusted = "AutoModelForCausalLM", engine.options.trust_remote_code
+    setup = {**_how(engine), **point, "loader": loader, "trust_remote_code": trusted}
+    with filling(folder) as draft:
+        needed_files.copy_published(source, loader if trusted else None, draft / "model")
+        _save(draft, "generating", "of_generator", _GENERATOR, setup, ["batch", "threads"])
+    return folder / LOADER
+
+
+def write_forward(chosen: Forward, folder: Path) -> Path:
+    engine, original = chosen.engine, chosen.original
+    try:
+        with filling(folder) as draft:
+            facts = original.loader_facts(engine.who, engine.dtype, chosen.point)
+            setup = {**_how(engine), "streams": chosen.streams or 1, **_shapes(chosen, facts)}
+            if engine.who.backend == "pytorch":
+                entry = f"of_{original.source.facts.format}"
+                setup.update(_copy_for_pytorch(chosen, facts, draft))
+            else:
+                entry = "of_file"
+                setup.update(file=_copy_export(chosen, draft), config=chosen.config)
+            names = ["inputs", "outputs", "threads", "streams"]
+            _save(draft, f"on_{engine.who.backend}", entry, _FORWARD, setup, names)
+    except Failure as failure:
+        raise JidoError(f"cannot write to {folder}: {failure.reason.rstrip('.')}.") from failure
+    finally:
+        original.close()
+    return folder / LOADER
+
+
+def _save(
+    draft: Path, module: str, entry: str, usage: str, setup: Mapping[str, Any], names: list[str]
+) -> None:
+    imports, definitions = bundled(f"jido.backends.loaders.{module}", entry)
+    text = _TEMPLATE.format(
+        usage=usage,
+        imports=imports,
+        setup=pprint.pformat(setup, width=92, sort_dicts=False).replace("\n", "\n" + " " * 8),
+        names="\n".join(f'{name.upper()} = SETUP["{name}"]' for name in names),
+        entry=entry,
+        definitions=definitions,
+    )
+    (draft / LOADER).write_text(text, "utf-8")
+
+
+def _how(engine: ModelEngine) -> dict[str, Any]:
+    who = engine.who
+    how = {"device": who.placement.kind, "dtype": engine.dtype, "threads": engine.threads}
+    if who.backend == "pytorch":
+        held = DTYPES["fp32" if engine.dtype == "int8" else engine.dtype].spellings[0]
+        how.update(mode=who.backend_mode, torch_dtype=held)
+    return how
+
+
+def _shapes(chosen: Forward, facts: Mapping[str, Any]) -> dict[str, Any]:
+    """What the loader's `AnyShape` needs, to take other shapes than the measured ones."""
+    original, who, batch = chosen.original, chosen.engine.who, chosen.original.batch(chosen.point)
     places = zip(batch["names"], batch["places"], strict=True)
     inputs = {name: (shape, np.dtype(dtype).name) for name, (_, shape, dtype) in places}
-    with failing_to(f"write to {folder}"):
-        imports, body = (_for_pytorch if who.backend == "pytorch" else _for_export)(chosen, folder)
-        head = _HEAD.format(
-            imports=imports,
-            inputs=inputs,
-            threads=chosen.engine.threads,
-            streams=chosen.streams,
-        )
-        (folder / _LOADER).write_text(head + textwrap.indent(body, "    "), "utf-8")
-    return folder / _LOADER
+    fills, fixed = original.fills, original.fixed_axes(who, chosen.path)
+    rigid, longest = needs_fixed_shapes(who) is not False, original.described.get("longest")
+    one_length = bool(fills) and (1 in fixed or not facts["any_length"])
+    measured = list(chosen.padded.buckets)
+    if fills and not measured and (one_length or (rigid and chosen.padding != DYNAMIC)):
+        measured = [inputs["input_ids"][0][1]]
+    buckets = list(measured)
+    if one_length:
+        longest = buckets[-1]
+    while buckets and buckets[-1] < (longest or _MOST_TOKENS):  # Built if ever they are needed.
+        buckets.append(min(1 << buckets[-1].bit_length(), longest or _MOST_TOKENS))
+    axes = original.token_axes(chosen.point) if buckets and not facts["own_length"] else {}
+    return {
+        "inputs": inputs,
+        "outputs": facts["outputs"],
+        "batch": chosen.batch or 1,
+        "batched": sorted(feeds.batched_inputs(original.inputs)),
+        "fills_batch": facts["samples_apart"] and (rigid or 0 in fixed),
+        "rigid": rigid,
+        "longest": longest,
+        "varying": [] if buckets else list(fills),
+        "measured_buckets": measured,
+        "padding": vars(Padding(fills, buckets, axes)),
+    }
 
 
-def _copy(path: Path, names: list[str], folder: Path) -> None:
-    for name in names:
-        if not (folder / name).resolve().is_relative_to(folder.resolve()):
-            raise JidoError(f"{path.name} keeps weights outside its own folder, in {name}.")
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path.parent / name, folder / name)
-
-
-def _for_export(chosen: Forward, folder: Path) -> tuple[str, str]:
-    path, source, who = Path(chosen.path), chosen.original.source, chosen.engine.who
-    own = [path.name, *chosen.original.described.get("files", ())]
-    _copy(path, own if path == source.path else [x.name for x in path.parent.iterdir()], folder)
-    if who.backend == "onnxruntime":
-        shared = chosen.engine.threads == 1
-        streams = "[stream()] * STREAMS" if shared else "[stream() for _ in range(STREAMS)]"
-        providers = (chosen.config or {})["providers"]
-        body = _ONNXRUNTIME.format(
-            file=path.name, providers=list(map(tuple, providers)), streams=streams
-        )
-    elif who.backend == "openvino":
-        device = _OPENVINO_DEVICES[who.placement.kind]
-        body = _OPENVINO.format(file=path.name, device=device, config=chosen.config)
+def _copy_export(chosen: Forward, draft: Path) -> str:
+    path, original = Path(chosen.path), chosen.original
+    if path.suffix.lower() == ".onnx":
+        weights = original.copy_graph(chosen.engine.who, path, draft / path.name)
     else:
-        body = _TENSORRT.format(file=path.name)
-    return _IMPORTS[who.backend], body
+        weights = [path.name, path.with_suffix(".bin").name]  # OpenVINO's own form.
+    needed_files.copy(path.parent, weights, draft)
+    return path.name
 
 
-def _for_pytorch(chosen: Forward, folder: Path) -> tuple[str, str]:
+def _copy_for_pytorch(chosen: Forward, facts: Mapping[str, Any], draft: Path) -> dict[str, Any]:
     """PyTorch runs the model as it was published, so that is what is saved."""
-    source, engine, said = chosen.original.source, chosen.engine, chosen.original.described
-    imports, call = "import torch", "*given.values()"
+    source, said = chosen.original.source, chosen.original.described
     if source.facts.format == "module":
-        imports = "import random\nimport runpy\nimport sys\n\nimport numpy\nimport torch"
-        made = f"code[{said['member']!r}]" + (
-            "(*positional, **keywords)" if said["is_called"] else ""
-        )
-        build = _OF_FILE.format(folder=str(source.path.parent), file=str(source.path), made=made)
-        if said["examples"]:
-            build, call = build + _ARGUMENTS, "*arguments(given.values())"
-    else:
-        (folder / "model").mkdir(exist_ok=True)
-        wanted = ("*.json", "*.py", "*.safetensors", "pytorch_model*.bin")
-        for file in (each for pattern in wanted for each in source.path.glob(pattern)):
-            shutil.copyfile(file, folder / "model" / file.name)
-        if source.facts.format == "timm":
-            imports = "import timm\nimport torch"
-            build = (
-                'model = timm.create_model(f"local-dir:{HERE}/model", pretrained=True).to(dtype)'
-            )
-        else:
-            trust = ", trust_remote_code=True" if engine.options.trust_remote_code else ""
-            imports = "import torch\nimport transformers"
-            call = "**given" + "".join(
-                f", {key}={value!r}" for key, value in said["options"].items()
-            )
-            kind = f"transformers.{said['loader']}"
-            build = f'model = {kind}.from_pretrained(HERE / "model", dtype=dtype{trust})'
-    finish = _INT8 if engine.dtype == "int8" else ""
-    finish += "model = torch.compile(model, dynamic=False)\n" if engine.who.variant else ""
-    kind = engine.who.placement.kind
-    return imports, _PYTORCH.format(
-        dtype=DTYPES["fp32" if engine.dtype == "int8" else engine.dtype].spellings[0],
-        device=_TORCH_DEVICES.get(kind, kind),
-        build=build,
-        finish=finish,
-        call=call,
-    )
+        read = map(Path, facts["files"])
+        file, directory = needed_files.copy_module(source.path, read, draft / "model")
+        return {
+            **{key: said[key] for key in ("member", "is_called", "examples")},
+            "file": file.relative_to(draft).as_posix(),
+            "directory": directory and directory.name,
+        }
+    trusted, loader = chosen.engine.options.trust_remote_code, said.get("loader")
+    needed_files.copy_published(source, loader if trusted else None, draft / "model")
+    return {"loader": loader, "options": said.get("options"), "trust_remote_code": trusted}

@@ -1,15 +1,17 @@
 """`jido tune` against its whole grid and a plain loop, and `jido model` against other timers.
 
     .venv/bin/python benchmarks/tune.py grid MODEL LIMIT [--batch 1,2,4] [--inputs PATH]
+    .venv/bin/python benchmarks/tune.py lengths [--backend NAMES] [--search-padded yes]
     .venv/bin/python benchmarks/tune.py peers FOLDER_OF_A_MODEL_WRITTEN_BY_GRID
     .venv/bin/python benchmarks/tune.py llama FILE.gguf
 
-`grid` takes about ten minutes. Run nothing else meanwhile.
+`grid` takes about ten minutes, and `lengths` two. Run nothing else meanwhile.
 """
 
 import argparse
 import json
 import os
+import random
 import re
 import runpy
 import subprocess
@@ -18,6 +20,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from pydoc_data.topics import topics
 from statistics import median
 
 import numpy as np
@@ -34,6 +37,8 @@ from jido.models.tuning.prober import EngineProber
 from jido.models.tuning.space import Setup
 
 TRIALS, PAIRS = 10, 5
+RERANKER, SHORTEST, LONGEST = "cross-encoder/ms-marco-MiniLM-L6-v2", 30, 320
+LOOP_S = 6.0
 SCRATCH = tempfile.TemporaryDirectory(prefix="jido-")
 
 
@@ -80,30 +85,90 @@ def ones(inputs):
     return {name: np.ones(shape, dtype) for name, (shape, dtype) in inputs.items()}
 
 
-def written_loop(folder):
-    """Run in a process of its own."""
+def written_loop(folder, saved_batches=None):
+    """Run in a process of its own. As in `tune`, calls count only while every stream is busy."""
+    sys.modules["openvino_telemetry"] = None
     code = runpy.run_path(f"{folder}/load.py")
-    inputs, taken = ones(code["INPUTS"]), []
-    streams = code["load"]()
+    batches = [ones(code["INPUTS"])]
+    if saved_batches:
+        batches = json.loads(Path(saved_batches).read_text())
+        batches = [{name: np.array(x) for name, x in each.items()} for each in batches]
+    streams, calls = code["load"](), []
+    warm = threading.Barrier(len(streams))
+    done = set()
 
-    def loop(run, calls):
-        for _ in range(calls):
-            began = time.perf_counter()
+    def loop(number, run):
+        for inputs in batches if saved_batches else batches * 5:
             run(inputs)
-            taken.append(time.perf_counter() - began)
+        warm.wait()
+        end = time.perf_counter() + LOOP_S
+        while len(done) < len(streams):
+            for inputs in batches[number:] + batches[:number]:
+                began = time.perf_counter()
+                run(inputs)
+                if number not in done:
+                    calls.append(time.perf_counter() - began)
+                elif len(done) == len(streams):
+                    return
+            if time.perf_counter() > end:
+                done.add(number)
 
-    for calls in (5, -(-300 // len(streams))):
-        taken.clear()
-        threads = [threading.Thread(target=loop, args=(run, calls)) for run in streams]
-        began = time.perf_counter()
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    batch = len(next(iter(inputs.values())))
-    print(
-        json.dumps([len(taken) * batch / (time.perf_counter() - began), np.percentile(taken, 99)])
-    )
+    threads = [threading.Thread(target=loop, args=each) for each in enumerate(streams)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    samples = len(streams) * len(next(iter(batches[0].values())))
+    print(json.dumps([samples / np.mean(calls), np.percentile(calls, 99)]))
+
+
+def passages(tokenizer, count=96):
+    """Headings and paragraphs of the Python Language Reference, which comes with Python."""
+    found = {
+        " ".join(paragraph.split()): f"What is {text.splitlines()[0]}?"
+        for text in topics.values()
+        for paragraph in text.split("\n\n")
+        if paragraph[:1].isalpha()
+    }
+    pairs = [(query, passage) for passage, query in found.items()]
+    sizes = {pair: len(tokenizer(*pair)["input_ids"]) for pair in pairs}
+    pairs = sorted((x for x in pairs if SHORTEST <= sizes[x] <= LONGEST), key=sizes.get)
+    pairs = [pairs[round(at)] for at in np.linspace(0, len(pairs) - 1, count)]
+    random.Random(0).shuffle(pairs)
+    return pairs
+
+
+def lengths(arguments):
+    """A reranker at its texts' own lengths, against padding them all to the longest."""
+    from transformers import AutoTokenizer
+
+    tokenizer, folder = AutoTokenizer.from_pretrained(RERANKER), Path(SCRATCH.name)
+    pairs = passages(tokenizer)
+    lines = (json.dumps({"text": query, "text_pair": passage}) for query, passage in pairs)
+    (folder / "pairs.jsonl").write_text("\n".join(lines))
+    options = {"inputs": folder / "pairs.jsonl", "dtype": "fp32", "save": False}
+    engines = {"backend": arguments.backend or "onnxruntime,openvino", "mode": "eager"}
+    result = jido.tune(RERANKER, write=folder / "tuned", **engines, **options)
+    choice = result.tuning.choice
+    (sizes,) = (case.params for case in result.results if case.case_id == choice.case_id)
+    print(f"{choice.case_id}: {choice.samples_per_s:.1f}/s, p99 {choice.p99_s:.4f} s", flush=True)
+
+    def looped(name, **padding):
+        whole = range(0, len(pairs) - choice.batch + 1, choice.batch)
+        texts = (map(list, zip(*pairs[at : at + choice.batch], strict=True)) for at in whole)
+        batches = [dict(tokenizer(*each, **padding)) for each in texts]
+        (folder / name).write_text(json.dumps(batches[: None if name == "own" else 2]))
+        command = sys.executable, __file__, "loop", folder / "tuned", "--batches", folder / name
+        return json.loads(output(*command))[0]
+
+    own = looped("own", padding=True)
+    print(f"the written loader over tune's figure: {own / choice.samples_per_s:.2f} (0.9 to 1.1)")
+    padded = looped("padded", padding="max_length", max_length=sizes["max_tokens"])
+    print(f"its own lengths over padding, in the written loader: {own / padded:.2f} (2.5)")
+    if arguments.search_padded:
+        best = jido.tune(RERANKER, prompt_tokens=sizes["max_tokens"], **engines, **options)
+        gain = choice.samples_per_s / best.tuning.choice.samples_per_s
+        print(f"the choice over that of a search with padding: {gain:.2f} (2.5)")
 
 
 def output(*command):
@@ -217,7 +282,8 @@ if __name__ == "__main__":
         ("grid", grid, ("model", "limit", "--batch", "--inputs")),
         ("peers", peers, ("folder", "--original")),
         ("llama", llama, ("file",)),
-        ("loop", lambda given: written_loop(given.folder), ("folder",)),
+        ("lengths", lengths, ("--backend", "--search-padded")),
+        ("loop", lambda given: written_loop(given.folder, given.batches), ("folder", "--batches")),
     ):
         command = commands.add_parser(name)
         command.set_defaults(run=run)

@@ -38,7 +38,8 @@ def test_lines_read_alike_however_they_were_saved(folder, content):
     [
         (
             "p.jsonl",
-            '{"text": "who, me", "text_pair": "\\"a\\" b"}\r\n\r\n{"Text": "c", "text_pair": "d; e", "id": 1}',
+            '{"text": "who, me", "text_pair": "\\"a\\" b"}\r\n\r\n'
+            '{"Text": "c", "text_pair": "d; e", "id": 1}',
         ),
         ("p.tsv", 'who, me\t"a" b\nc\td; e\n'),
         ("p.TSV", 'query\tpassage\r\nwho, me\t"""a"" b"\r\nc\td; e\r\n'),

@@ -40,10 +40,7 @@ def answers(written, batches, env=None):
     """Each stream's outputs for each batch, once all the calls have been made."""
     Path("calls").write_bytes(pickle.dumps(batches))
     command = [sys.executable, "-B", "-c", CALL, str(written)]
-    done = subprocess.run(
-        command, env={**os.environ, **(env or {})}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    subprocess.run(command, env=os.environ | (env or {}), check=True)
     return pickle.loads(Path("calls").read_bytes())
 
 

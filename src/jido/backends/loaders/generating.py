@@ -71,7 +71,7 @@ def of_generator(folder: Path, setup: Mapping[str, Any]) -> Callable[..., list[l
             raise ValueError(f"the text would have {tokens} tokens, and the model takes {context}")
         if mode == "eager":
             made = _by_library(model, prompts, new_tokens)
-        else:  # A step reads the whole cache, so a larger one is made only for a text that needs it.
+        else:  # A step reads the whole cache, so that grows only for a text that needs it.
             room = measured if tokens <= measured else 1 << (tokens - 1).bit_length()
             made = writer(room).continued(prompts, new_tokens, ends)
         stops = (next((n + 1 for n, x in enumerate(row) if x in ends), None) for row in made)

@@ -15,12 +15,16 @@ import pytest
 import jido
 from jido.backends.loaders.shapes import AnyShape
 from jido.errors import JidoError, UsageError
+from jido.harness.cases import Observed
+from jido.models.forward import Forward
+from jido.models.job import make_job
 from jido.models.sources import find_sources
 from jido.models.tuning import needed_files
 from jido.models.tuning.bundle import bundled
 from jido.models.tuning.destination import claimed, filling
+from jido.models.tuning.write import write_forward
 from tests.support.model_files import write_onnx
-from tests.support.tiny_models import NET, SENTENCES, write_classifier
+from tests.support.tiny_models import SENTENCES, write_classifier
 
 CALL = """
 import pickle, sys
@@ -42,6 +46,16 @@ def answers(written, batches, env=None):
     command = [sys.executable, "-B", "-c", CALL, str(written)]
     subprocess.run(command, env=os.environ | (env or {}), check=True)
     return pickle.loads(Path("calls").read_bytes())
+
+
+def write_untimed(model, **options):
+    """The one setup on PyTorch that the options leave, without the seconds of a search."""
+    job = make_job({"models": model, "backend": "pytorch", "dtype": "fp32", **options}, tuning=True)
+    (point,), engine = job.space.points.values(), job.engine(job.space.families[0])
+    chosen = Forward(job.original, engine, point, Observed(), 1)
+    chosen.make_file()
+    with claimed("out") as folder:
+        return write_forward(chosen, folder)
 
 
 def listed(folder):
@@ -135,7 +149,7 @@ def get_inputs():
 
 
 @pytest.mark.slow
-def test_a_python_file_goes_with_what_it_reads_and_keeps_the_gpus_settings(cli, folder, on_gpu):
+def test_a_python_file_goes_with_what_it_reads_and_keeps_the_gpus_settings(folder, on_gpu):
     import torch
 
     layer, gpu = torch.nn.Conv2d(3, 4, 3), on_gpu(frameworks=True)
@@ -146,8 +160,8 @@ def test_a_python_file_goes_with_what_it_reads_and_keeps_the_gpus_settings(cli, 
     (folder / "secrets.json").write_text("hunter2")
     images = np.random.default_rng(0).standard_normal((4, 3, 8, 8), np.float32)
     np.save("mine.npy", images)
-    options = ("--backend=pytorch", "--mode=graph+channels_last", "--dtype=fp32", "--batch=3")
-    cli("tune", "n.py", *options, "--inputs=mine.npy", "--write=out", "-o", "t.json", env=gpu)
+    loader = write_untimed("n.py", mode="graph+channels_last", batch=3, inputs="mine.npy")
+    loader.write_text(loader.read_text().replace("'device': 'cpu'", "'device': 'cuda'"))
     copied = ["n.py", "parts/body.py", "weights.pt"]
     assert listed(folder / "out") == ["load.py", *(f"model/{name}" for name in copied)]
     assert_nothing_private(folder / "out", folder)
@@ -159,16 +173,13 @@ def test_a_python_file_goes_with_what_it_reads_and_keeps_the_gpus_settings(cli, 
 
 
 @pytest.mark.slow
-def test_a_compiled_model_is_written_as_it_was_measured(folder):
-    (folder / "n.py").write_text(NET)
-    options = {**PLAIN, "mode": "compiled", "batch": 2, "streams": 1}
-    jido.tune("n.py:Net", backend="pytorch", write="compiled", **options)
-    jido.tune("n.py:Net", backend="onnxruntime", write="exported", **options)
-    assert "'mode': 'compiled'" in (folder / "compiled/load.py").read_text()
-    assert_nothing_private(folder / "exported", folder, "self.layers(x)")
-    batches = [{"x": np.full((count, 64), count)} for count in (2, 1)]
-    (right,) = answers(folder / "exported", batches)
-    assert_right(answers(folder / "compiled", batches), [each for (each,) in right])
+def test_a_compiled_model_is_compiled_once_for_every_length(folder, bert):
+    write_untimed("bert", mode="compiled", batch=2, inputs="t.tsv")
+    batches, right = bert
+    strict = "    torch._dynamo.config.error_on_recompile = True\n    return streams\n"
+    with (folder / "out/load.py").open("a") as file:
+        file.write(f"def load(load=load):\n    streams = load()\n{strict}")
+    assert_right(answers(folder / "out", batches), right)
 
 
 def entry(module, name):

@@ -45,6 +45,10 @@ _NO_ORIGINAL = Notice(
     message="This file is quantised, and its loss is unknown: it was checked against itself only. "
     "Name the full-precision file as well, or keep it beside this one.",
 )
+_ONE_LENGTH = Notice(
+    code="one_length",
+    message="It exports for one length only, so every text is padded to the longest.",
+)
 _RANDOM_CALIBRATION = Notice(
     code="random_calibration",
     message="Its int8 ranges come from random inputs, so it may answer real ones badly. Give your "
@@ -111,6 +115,7 @@ class Forward:
     """The mean over its lengths, where they vary."""
     padded: Padding = field(default_factory=Padding)
     """What `padding` comes to for these texts, once its file is made."""
+    _has_one_length: bool = False
 
     def __post_init__(self) -> None:
         self.padding = self.padding or paddings(self.original, self.engine.who)[0]
@@ -145,11 +150,7 @@ class Forward:
         original, buckets = self.original, list[int]()
         longest = max(original.lengths)
         if 1 in original.fixed_axes(self.engine.who, self.path):
-            message = (
-                f"It exports for one length only, so every text is padded to {longest} tokens."
-            )
-            self.found.notices.append(Notice(code="one_length", message=message))
-            buckets = [longest]
+            buckets, self._has_one_length = [longest], True
         elif self.padding == BUCKETS:
             buckets = buckets_for(original.batch_lengths(self.point), longest)
         return Padding(original.fills, buckets, original.token_axes(self.point) if buckets else {})
@@ -208,6 +209,7 @@ class Forward:
 
     def _check(self, worker: Worker, whole: bool, keep: bool) -> None:
         original, found, dtype = self.original, self.found, self.engine.dtype
+        found.notices += [_ONE_LENGTH] if keep and self._has_one_length else []
         answers = self._answers(worker, whole)
         own, sibling = answers[None], list(answers)[-1]
         if own.author is self:

@@ -164,4 +164,5 @@ def _of_table(file: Path, text: str) -> Iterator[_Line]:
         if all(texts := [cells[at] for at in columns]):
             yield line, texts
         elif any(texts):
-            raise UsageError(f"{file}, line {line}: one text of its pair is missing.")
+            hint = "" if header else " A title needs a header below it: text, text_pair."
+            raise UsageError(f"{file}, line {line}: one text of its pair is missing.{hint}")

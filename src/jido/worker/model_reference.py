@@ -52,9 +52,11 @@ def _stacked(batches: Sequence[Feeds]) -> Feeds:
 
 
 def _at_length(batch: Feeds, names: Sequence[str], length: int) -> Feeds:
-    """Its texts cut or repeated to that many tokens, none of them padding."""
-    own = {name: np.take(batch[name], range(length), 1, mode="wrap") for name in names}
-    return {**batch, **own, "attention_mask": np.ones_like(own["attention_mask"])}
+    """Its first text in every row, with the middle cut or repeated. Some heads need its ends."""
+    real = np.flatnonzero(batch["attention_mask"][0])
+    columns = [real[0], *np.resize(real[1:-1] if len(real) > 2 else real, length - 2), real[-1]]
+    rows = [0] * len(batch["attention_mask"])
+    return {**batch, **{name: batch[name][np.ix_(rows, columns)] for name in names}}
 
 
 def _agree(found: Feeds, wanted: Feeds, dtype: str, mask: Array | None = None) -> bool:
@@ -177,7 +179,7 @@ class ModelWorkload:
         batch, names = self._batch(point), feeds.token_inputs(self._inputs)
         shorter, longer = (
             of_numbers(self._original().answer(_at_length(batch, names, length))[0])
-            for length in (2, 3)
+            for length in (8, 9)
         )
         axes = {
             n: np.flatnonzero(np.not_equal(x.shape, longer[n].shape)) for n, x in shorter.items()
@@ -255,7 +257,7 @@ class ModelWorkload:
 
         names, export = feeds.token_inputs(self._inputs), OnnxOriginal(path)
         short, long = (
-            _at_length(self._batch(point), names, n) for n in (5, min(longest, _LONGEST_CHECK))
+            _at_length(self._batch(point), names, n) for n in (8, min(longest, _LONGEST_CHECK))
         )
         short["attention_mask"][:, -2:] = 0
         answers = (

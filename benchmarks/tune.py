@@ -34,7 +34,6 @@ from jido.models.engine import ModelEngine
 from jido.models.job import make_job
 from jido.models.measurer import scheduler_for
 from jido.models.tuning.prober import EngineProber
-from jido.models.tuning.space import Setup
 
 TRIALS, PAIRS = 10, 5
 RERANKER, SHORTEST, LONGEST = "cross-encoder/ms-marco-MiniLM-L6-v2", 30, 320
@@ -56,18 +55,17 @@ def whole_grid(options, choice):
     session, limit_s = Session(job, None, lambda _: None), job.result.settings.model.tune.max_p99_s
     workers = WorkerGroup(job.result.machine.cpu, ModelEngine.launch)
     with workers, scheduler_for(CPU, workers, job.original, session) as scheduler:
-        prober = EngineProber(session, workers, scheduler, job.original, job.space, job.engine)
-        rates = {}
+        tools = session, workers, scheduler, job.original, job.space, job.engine
+        prober, rates, exact = EngineProber(*tools, job.is_exact_enough), {}, {}
         for setup in job.space:
             probed = prober.probe([setup], 3).get(setup)
+            if probed and setup.family not in exact:
+                exact[setup.family] = prober.check(setup)
             prober.keep_only([])
-            if probed and probed.is_exact_enough and median(probed.rounds_s) <= limit_s:
+            if probed and exact[setup.family] and median(probed.rounds_s) <= limit_s:
                 rates[setup] = setup.batch * setup.streams / median(probed.rounds_s)
         grid_s = time.perf_counter() - began
-        family = next(
-            x for x in job.space.families if (x.who.label, x.dtype) == (choice.label, choice.dtype)
-        )
-        chosen = Setup(family, choice.threads, choice.streams, choice.batch)
+        chosen = next(x for x, case in prober.cases.items() if case.case_id == choice.case_id)
         leaders = list(dict.fromkeys([chosen, *sorted(rates, key=rates.get)[-5:]]))
         race = prober.probe(leaders, 30)
         rates = {x: x.batch * x.streams / median(race[x].rounds_s) for x in race}

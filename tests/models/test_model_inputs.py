@@ -90,7 +90,9 @@ def test_a_cycle_has_the_mean_and_the_tail_of_all_the_lengths(seed):
     assert sorted(chosen) not in (chosen.tolist(), chosen.tolist()[::-1])
 
 
-@pytest.mark.parametrize(("iterations", "sizes"), [(None, [24] * 4), (300, [75] * 4), (2, [12])])
+@pytest.mark.parametrize(
+    ("iterations", "sizes"), [(None, [24] * 4), (300, [75] * 4), (2, [12] * 2)]
+)
 def test_every_block_is_whole_cycles_of_single_calls(iterations, sizes):
     def time_block(process, samples, calls, settle_s):
         assert (calls, samples % sampler.cycle) == (1, 0)

@@ -70,7 +70,7 @@ class Sampler:
         self._fixed_rounds = min(self.iterations or 0, _FIXED_ROUNDS)
         if self.iterations and self.cycle > 1:  # Only a long cycle has room for the rare calls.
             self.cycle = max(self.cycle, math.ceil(self.iterations / MIN_ROUNDS))
-            self._fixed_rounds = math.ceil(self.iterations / self.cycle)
+            self._fixed_rounds = max(math.ceil(self.iterations / self.cycle), 2)  # For an interval.
         batched = self.rhythm.batches_calls and not self.iterations and self.cycle == 1
         self.calls = calls_per_sample(self.per_call_s) if batched else 1
         self._process: int | None = None

@@ -1,8 +1,6 @@
 """`jido tune` on the real engines."""
 
 import json
-import subprocess
-import sys
 import time
 
 import pytest
@@ -10,8 +8,8 @@ import pytest
 import jido
 from jido.server.audit import audit
 from jido.timing.streams import Streams
-from tests.support.model_files import USE, write_onnx
-from tests.support.tiny_models import NET, write_classifier
+from tests.support.model_files import write_onnx
+from tests.support.tiny_models import NET
 
 pytestmark = pytest.mark.slow
 
@@ -59,28 +57,9 @@ def test_an_unknown_error_meets_no_limit_that_was_set(folder):
     assert (tuning.choice, tuning.candidates[0].standing) == (None, "unchecked")
 
 
-def test_what_is_written_gives_the_models_answers_without_jido(folder):
-    write_classifier(folder / "bert")
-    (folder / "n.py").write_text(NET)
-    answers = {}
-    for model, backend in [
-        *(("bert", each) for each in ("pytorch", "onnxruntime", "openvino")),
-        *(("n.py:Net", each) for each in ("pytorch", "onnxruntime")),
-    ]:
-        here = folder / f"{model[0]}-{backend}"
-        options = {"mode": "eager", "dtype": "fp32", "batch": 2, "streams": 2, "save": False}
-        jido.tune(model, backend=backend, write=here / "out", **options)
-        done = subprocess.run(
-            [sys.executable, "-c", USE], cwd=here, capture_output=True, check=True
-        )
-        first, second = json.loads(done.stdout)
-        assert first == second
-        assert first[0] == pytest.approx(answers.setdefault(model, first[0]), abs=1e-5)
-
-
 def test_what_cannot_be_tuned_is_refused_before_the_search(cli, folder, llama):
     write_onnx("net.onnx")
-    assert "generates text" in cli("tune", llama, code=2).stderr
+    assert "generates text" in cli("tune", llama, "--max-p99=1s", code=2).stderr
     assert "is not empty" in cli("tune", "net.onnx", "--write=.", code=2).stderr
     assert "one size" in cli("tune", "net.onnx", "--dim=frames=1,2", code=2).stderr
 

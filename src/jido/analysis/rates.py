@@ -97,7 +97,7 @@ def model_rates_of(case: Case, seconds: float) -> list[Metric]:
         return [rate("generation_tokens_per_s", "tokens/s", "batch")]
     if case.op != "infer":
         return []
-    if "streams" in case.params and case.timing:
+    if case.params.keys() & {"streams", "padding"} and case.timing:
         seconds = case.timing.mean_s  # What a server gets includes its slow calls.
     calls = rate("inferences_per_s", "1/s", "streams")
     if not case.samples_per_call:

@@ -67,6 +67,8 @@ class ModelVariant:
     streams: int = 1
     mode: str = "eager"
     """PyTorch's, from `MODEL_MODES`. One process can hold variants of several modes."""
+    varying: Sequence[str] = ()
+    """The inputs whose second axis changes from call to call."""
 
     def uses(self, technique: str) -> bool:
         return technique in self.mode.split("+")

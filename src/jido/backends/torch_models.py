@@ -194,6 +194,8 @@ def _of_file(file: ModelFile, dtype: Any) -> TorchModel:
         arrays = sorted(
             file.arrays, key=lambda x: takes.index(x["name"]) if x["name"] in takes else 0
         )
+        if len(takes) == 1 and takes != ["args"]:  # Further files hold further samples.
+            arrays = arrays[:1]
         arguments = [
             torch.empty(x["shape"], dtype=getattr(torch, x["dtype"]), device="meta") for x in arrays
         ]

@@ -49,11 +49,14 @@ def tune(results: ResultOptions, write: str | None, as_json: bool, **options: An
     from jido.cli.output import emit, tell
     from jido.models.job import make_job
     from jido.models.tuning import write as writing
+    from jido.models.tuning.destination import claimed
     from jido.models.tuning.job import TuneJob
 
-    folder = None if write is None else writing.check_folder(write)
+    folder = click.get_current_context().with_resource(claimed(write))
     job = make_job(options, results.resume, tuning=True)
     assert isinstance(job, TuneJob)
+    if folder:
+        writing.check_writable(job)
     try:
         results.measure(job)
     except KeyboardInterrupt:

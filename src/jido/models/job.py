@@ -17,6 +17,7 @@ from jido.models.options import ModelOptions, TuneOptions, read_settings
 from jido.models.original import Original
 from jido.models.sources import Source, find_sources
 from jido.models.tuning import write as writing
+from jido.models.tuning.destination import claimed
 from jido.models.tuning.job import TuneJob, check_tunable
 from jido.schema.machine import Scan
 from jido.schema.result import Result
@@ -135,12 +136,13 @@ def tune(
 
     The answer is `result.tuning`, whose `choice` is None if no setup meets the limits.
     """
-    write = options.get("write")
-    folder = None if write is None else writing.check_folder(write)
-    job = make_job({**options, "models": model}, tuning=True)
-    assert isinstance(job, TuneJob)
-    result = execute(job, output, on_progress, save)
-    job.require_a_measurement()
-    if folder and job.chosen:
-        writing.write(job, folder)
+    with claimed(options.get("write")) as folder:
+        job = make_job({**options, "models": model}, tuning=True)
+        assert isinstance(job, TuneJob)
+        if folder:
+            writing.check_writable(job)
+        result = execute(job, output, on_progress, save)
+        job.require_a_measurement()
+        if folder and job.chosen:
+            writing.write(job, folder)
     return result

@@ -98,8 +98,8 @@ class EngineOptions(Options):
     )
     inputs: Items = many(
         "PATH",
-        "Your own data: a .npy or .npz file, a file with lines of text, or images. Default: "
-        "random inputs.",
+        "Your own data: a .npy or .npz file, texts or pairs in a .txt, .jsonl, .tsv or .csv "
+        "file, or images. Several files add up. Default: random inputs.",
     )
     dtype: Annotated[
         list[str], read_by(values.some_of, "dtype for a model", _DTYPES, SPELLINGS)

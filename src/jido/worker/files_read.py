@@ -23,6 +23,10 @@ def note_opened_files() -> None:
     sys.addaudithook(note)
 
 
+def all_read() -> list[str]:
+    return sorted({*_opened, *users_modules().values()})
+
+
 def newly_read() -> list[str]:
     global _modules_seen  # noqa: PLW0603
     if _modules_seen != len(sys.modules):

@@ -112,7 +112,7 @@ def rows_of(result: Result) -> list[Row]:
 
 def task_in_run(case: Case) -> Hashable:
     """Cases of one result that share this were measured in the same rounds."""
-    params = frozenset(pair for pair in case.params.items() if pair[0] != "provider")
+    params = frozenset(x for x in case.params.items() if x[0] not in ("provider", "padding"))
     return case.device, case.op, case.shape, params, case.dtype, case.threads
 
 

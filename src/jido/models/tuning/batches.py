@@ -18,6 +18,8 @@ class Score:
     """At the machine's usual pace over all the probes."""
     first_token_s: float = 0.0
     """For a text generator, whose call is one later step."""
+    tail: float = 1.0
+    """The call with the longest texts over the mean one, where their lengths vary."""
 
 
 def _constant_share(at: int, time: float, other: int, other_time: float) -> float:
@@ -87,4 +89,4 @@ class BatchSearch:
             call = call if own.first_token_s else min(call, _MOST_GUESSED_CONSTANT)
         longer, later = (share + (1 - share) * batch / at for share in (call, first))
         rate = own.rate * batch / at / longer
-        return Score(rate, own.call_s * longer, own.first_token_s * later)
+        return Score(rate, own.call_s * longer, own.first_token_s * later, own.tail)

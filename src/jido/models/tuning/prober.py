@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from jido.analysis.grouping import grouped
@@ -81,12 +81,16 @@ class EngineProber:
         plan = {"iterations": None, "allowance_s": 0.0, "least_rounds": rounds}
         self._time(dict.fromkeys(timed, plan))
         return {
-            setup: Probed(
-                [median(x.samples_s) for x in timing.rounds], self.first_token_s(setup)[0]
-            )
+            setup: self._probed(setup, [each.samples_s for each in timing.rounds])
             for setup in setups
             if (case := self.cases.get(setup)) and (timing := case.timing)
         }
+
+    def _probed(self, setup: Setup, rounds_s: Sequence[Sequence[float]]) -> Probed:
+        if not setup.family.padding:
+            return Probed(list(map(median, rounds_s)), self.first_token_s(setup)[0])
+        tail = median(max(each) / fmean(each) for each in rounds_s)
+        return Probed(list(map(fmean, rounds_s)), tail=tail)
 
     def first_token_s(self, setup: Setup) -> tuple[float, float]:
         """Its median and its p99, or zeros for a forward pass."""
@@ -154,7 +158,9 @@ class EngineProber:
     def _variant(self, setup: Setup) -> Variant:
         engine, point = self._engine(setup), self._space.points[setup.batch]
         if self._original:
-            return Forward(self._original, engine, point, Observed(), setup.streams)
+            return Forward(
+                self._original, engine, point, Observed(), setup.streams, setup.family.padding
+            )
         return Generation(engine, point, Observed(), None, self._likeliest, self._workers.count_s)
 
     def _ready(self, setup: Setup, afresh: bool, needed: bool) -> Variant | None:

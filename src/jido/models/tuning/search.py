@@ -42,6 +42,8 @@ class Probed:
     rounds_s: Sequence[float]
     """The time of a call in each round. The setups of one probe share their rounds."""
     first_token_s: float = 0.0
+    tail: float = 1.0
+    """Its longest texts' call over the mean one."""
 
 
 class Prober(Protocol):
@@ -101,7 +103,10 @@ class SetupSearch:
 
     def used(self, setup: Setup) -> float:
         """The share of the nearest limit that its usual times take."""
-        return self.limits.used(self.scores[setup].call_s, self.scores[setup].first_token_s)
+        return self._used_by(self.scores[setup])
+
+    def _used_by(self, score: Score) -> float:
+        return self.limits.used(score.call_s * score.tail, score.first_token_s)
 
     def ranked(self, tail: float = _USUAL_TAIL) -> list[Setup]:
         """Those that should meet the limits with a p99 of `tail` medians, the best first.
@@ -116,7 +121,7 @@ class SetupSearch:
 
     def _able(self, tail: float) -> Iterator[tuple[Setup, Score]]:
         for setup, score in self.scores.items():
-            in_time = self.limits.used(score.call_s, score.first_token_s) * tail <= 1
+            in_time = self._used_by(score) * tail <= 1
             if in_time and self.exact.get(setup.family, True):
                 yield setup, score
 
@@ -149,7 +154,8 @@ class SetupSearch:
 
     def _may_gain(self, family: Family) -> bool:
         """A graph runs the same kernels as its plain form, without the cost of launching them."""
-        graphs = (x.family.techniques for x in self._relatives(family))
+        alike = (x.family for x in self._relatives(family) if x.family.padding == family.padding)
+        graphs = (each.techniques for each in alike)
         return self._is_new(family) and family.techniques | {"graph"} not in graphs
 
     def _is_last_hope(self, family: Family) -> bool:
@@ -182,6 +188,10 @@ class SetupSearch:
                 if not self._has_time_for(family):
                     return
                 self._try([setup := replace(leader, family=family)])
+                if setup in self.scores and any(
+                    x.who == family.who and self._is_new(x) for x in modes
+                ):
+                    continue  # The same mode with its other padding.
                 if setup in self.scores or "graph" not in family.techniques:
                     return
 
@@ -213,7 +223,7 @@ class SetupSearch:
 
     def _batch_search(self, setup: Setup) -> BatchSearch:
         def fits(score: Score, tail: float = _USUAL_TAIL) -> bool:
-            return self.limits.used(score.call_s, score.first_token_s) * tail <= 1
+            return self._used_by(score) * tail <= 1
 
         def is_worth_trying(score: Score) -> bool:
             confirming_s = score.call_s * CONFIRMING_CALLS / setup.streams
@@ -248,7 +258,7 @@ class SetupSearch:
         for setup, reading in readings.items():
             ratio = median(a / b for a, b in zip(reading.rounds_s, pace_s, strict=False))
             rate = setup.batch * setup.streams / (ratio * anchor_s)
-            self.scores[setup] = Score(rate, 0.0, reading.first_token_s)
+            self.scores[setup] = Score(rate, 0.0, reading.first_token_s, reading.tail)
         self._paces.append(median(pace_s) / anchor_s)
         pace = median(self._paces)
         for setup, score in self.scores.items():

@@ -12,6 +12,7 @@ from jido.harness.placement import Placement
 from jido.harness.process import Failure
 from jido.models import language, plan
 from jido.models.engine import Params
+from jido.models.forward import paddings
 from jido.models.options import thread_counts
 from jido.models.original import Original
 from jido.models.sources import Source
@@ -32,6 +33,8 @@ class Family:
 
     who: Implementation
     dtype: str
+    padding: str | None = None
+    """One of `forward.paddings`."""
 
     @property
     def engine(self) -> object:
@@ -189,7 +192,10 @@ def space_of(
     narrow = [each for each in ("fp16", "bf16") if each in plan.native(placement, found)]
     dtypes = model.dtype or ([own, *narrow, "int8"] if own == "fp32" else [own])
     engines = plan.implementations(source, placement, settings, found, original)
-    families = [Family(who, dtype) for dtype in dtypes for who in engines]
+    points = _points(original, settings, bool(placement.device))
+    families = [
+        Family(who, x, p) for x in dtypes for who in engines for p in paddings(original, who)
+    ]
     uncalibrated = []
     if not model.dtype:
         families = [each for each in families if _is_worth_trying(each, original)]
@@ -201,5 +207,4 @@ def space_of(
         if set(model.tune.streams) - {1}:
             raise UsageError("jido tune runs one stream on an accelerator. Leave out --streams.")
         shares = shares[:1]
-    points = _points(original, settings, bool(placement.device))
     return Space([x for x in families if x not in uncalibrated], shares, points, uncalibrated)

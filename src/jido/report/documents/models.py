@@ -17,6 +17,7 @@ _LIMIT_KEY = (
     "each step reads."
 )
 _LOGITS_KEY = "The error is the logits' relative distance from those of a pass without a cache."
+_LENGTHS = ("min_tokens", "mean_tokens", "max_tokens")
 _NOUNS = {"arrays": "sample", "text": "line", "images": "image"}
 
 
@@ -117,7 +118,11 @@ def sizes(case: Case, with_threads: bool = False) -> str:
     if "prompt_tokens" in case.params:
         prompt, new, batch = map(case.params.get, ("prompt_tokens", "new_tokens", "batch"))
         return units.joined(f"{prompt} prompt tokens, {new} new, batch {batch}", threads)
-    own = (f"{k} {v}" for k, v in case.params.items() if k not in ("model", "provider"))
+    left_out = ("model", "provider", "padding", *_LENGTHS)
+    own = [f"{k} {v}" for k, v in case.params.items() if k not in left_out]
+    if "padding" in case.params:
+        least, mean, most = map(case.params.get, _LENGTHS)
+        own.insert(1, f"texts of {least} to {most} tokens ({mean} on average)")
     return units.joined(", ".join(own) or "fixed shapes", threads)
 
 
@@ -140,8 +145,12 @@ def _forward_table(cases: Sequence[Case], brief: bool) -> Table:
     return Table(header, rows, "<<>>>>>>>>>>><><", optional).without_empty_columns()
 
 
+def engine_text(case: Case) -> str:
+    return f"{case.label} in buckets" if case.params.get("padding") == "buckets" else case.label
+
+
 def _forward_row(case: Case, brief: bool) -> list[Cell | str]:
-    row: list[Cell | str] = [case.label, view.starred(case.dtype, case.emulated)]
+    row: list[Cell | str] = [engine_text(case), view.starred(case.dtype, case.emulated)]
     timing, rate, speedup = case.timing, view.rate(case), case.speedup
     if case.status != "ok" or not timing:
         return [*row, status_with_reason(case)]

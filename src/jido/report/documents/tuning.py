@@ -113,7 +113,7 @@ def _usual_times(case: Case, brief: bool) -> list[str]:
 def _table(candidates: Sequence[Candidate], cases: dict[str, Case], brief: bool) -> Table:
     rows: list[list[Cell | str]] = [
         [
-            each.label,
+            models.engine_text(cases[each.case_id]),
             each.dtype,
             f"{each.streams}x{each.threads}" if each.device == "cpu" else "",
             str(each.batch),

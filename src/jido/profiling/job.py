@@ -1,11 +1,12 @@
 """The job of `jido profile`: a model or a saved trace, the machine's limits, then the replay."""
 
 import platform
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from jido.analysis.operator_kinds import FUSED, kind_of
 from jido.backends import BACKENDS, RUNNABLE
 from jido.config.declaration import with_keywords
 from jido.dtypes import DEFAULT_DTYPES
@@ -20,10 +21,12 @@ from jido.models.job import open_models
 from jido.models.options import ProfileOptions, read_settings
 from jido.models.sources import Source
 from jido.profiling import attribution, replay
-from jido.profiling.attribution import attribute
+from jido.profiling.attribution import PassTimes, attribute
 from jido.profiling.live import Profiled
 from jido.profiling.replay import check_suite_path, write_suite
-from jido.profiling.trace_file import is_trace, read_trace
+from jido.profiling.trace_file import TraceEvents, is_trace, read_trace
+from jido.report.documents.profile_remedies import MODEL_ENGINES
+from jido.report.units import duration
 from jido.schema.machine import Scan
 from jido.schema.profile import ModelProfile, Operator, ProfileSettings
 from jido.schema.record import Notice
@@ -32,7 +35,6 @@ from jido.schema.settings import DEFAULT_TIMEOUT_S, Settings
 
 _REPLAY_S = 40.0
 _USUAL_S = 70.0
-_OF_MODELS = ("pytorch", "onnxruntime", "openvino", "tensorrt")
 _FOR_MODELS_ONLY = ("batch", "prompt_tokens", "dim", "inputs", "dtype", "backward")
 _ELSEWHERE = "the trace is from another machine; --replay runs it here"
 
@@ -79,7 +81,7 @@ class ProfileJob:
         native = [
             x for x in DEFAULT_DTYPES if x in ("fp32", *plan.native(self.placement, self.found))
         ]
-        usual = (x for x in _OF_MODELS if self.placement.kind in BACKENDS[x].devices)
+        usual = (x for x in MODEL_ENGINES if self.placement.kind in BACKENDS[x].devices)
         settings = Settings(
             selections=[replay.selection(row, native) for row in wanted],
             backend=own.backend or [x for x in usual if installed[x].available] or None,
@@ -157,10 +159,41 @@ def _of_trace(path: Path) -> ModelProfile:
         device=(trace.device_name or "a GPU") if trace.kernels else "cpu",
         from_trace=True,
         is_local=trace.host_name == platform.node(),
+        modes=list(_modes(trace, operators)),
         total_s=sum(each.total_s for each in phases),
         phases=phases,
         operators=operators,
+        notices=list(_notices(trace, passes)),
     )
+
+
+def _modes(trace: TraceEvents, rows: list[Operator]) -> Iterator[Literal["compiled", "graph"]]:
+    # A graph's replay leaves no mark of the compiler but its kernels' names.
+    if trace.is_compiled or any(kind_of(row) == FUSED for row in rows):
+        yield "compiled"
+    if 2 * sum(each.launch in trace.graph_launches for each in trace.kernels) > len(trace.kernels):
+        yield "graph"
+
+
+def _notices(trace: TraceEvents, passes: list[PassTimes]) -> Iterator[Notice]:
+    if not trace.has_shapes:
+        message = (
+            "The trace has no shapes, so its operators have no FLOPs or limits. To get them, "
+            "record eager steps with torch.profiler.profile(record_shapes=True)."
+        )
+        yield Notice(code="no_shapes", message=message)
+    if inherited_s := passes[0].inherited_s:
+        message = (
+            f"For its first {duration(inherited_s)}, the GPU ran kernels that were launched before "
+            "the recording began. They are left out."
+        )
+        yield Notice(code="earlier_work", message=message)
+    if trace.device_count > 1:
+        message = (
+            f"The trace has kernels on {trace.device_count} GPUs. The rows are those of the busiest "
+            "one, whose idle time includes its waits for the others."
+        )
+        yield Notice(code="several_gpus", message=message)
 
 
 @with_keywords(ProfileOptions)

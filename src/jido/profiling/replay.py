@@ -75,9 +75,10 @@ def check_suite_path(given: PathLike) -> Path:
 
 
 def _tables(rows: Sequence[Operator]) -> Iterator[dict[str, object]]:
-    for row in rows:
-        own = selection(row, [row.dtype or "fp32"])
-        table = {"bench": row.op, "shape": row.shape, "dtype": row.dtype, "count": row.calls}
+    # A forward and a backward pass may call the same product.
+    for row, *same in grouped(rows, lambda row: row.key[1:]).values():
+        own, calls = selection(row, [row.dtype or "fp32"]), sum(x.calls for x in (row, *same))
+        table = {"bench": row.op, "shape": row.shape, "dtype": row.dtype, "count": calls}
         yield {
             **table,
             **{key: getattr(own, key) for key in ("sweep", "backward") if getattr(own, key)},

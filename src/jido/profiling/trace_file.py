@@ -4,11 +4,14 @@ It is read as a stream, and each event is kept in a few words, since traces reac
 """
 
 import gzip
+import json
+import marshal
 import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
@@ -17,26 +20,29 @@ import ijson
 from jido.backends.engine import LAYER_MARK, PHASE_MARK
 from jido.errors import UsageError, failing_to
 from jido.profiling import work
+from jido.profiling.device_tasks import DeviceTask, device_task
 from jido.profiling.work import OperatorWork
+from jido.timing.blocks import collector_paused
 
 MAX_BYTES = 16 << 30
 MAX_EVENTS = 50_000_000
 MAX_SHAPES = 500_000
 
-_HEAD_BYTES, _TAIL_BYTES = 1 << 18, 1 << 12
+_HEAD_BYTES, _TAIL_BYTES = 1 << 18, 1 << 16
 _KERNELS = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
-_LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime", "xpu_runtime")
+_LAUNCHES = ("runtime", "_driver")
+_OF_A_CALL = ("Input Dims", "Input dims", "Input type", "Concrete Inputs", "Input Strides")
 # These only hold other operators. What they add is the framework's own time.
-_WRAPPERS = re.compile(
-    r"autograd::|torch::autograd::|Torch-Compiled|TorchDynamo|CompiledFunction|Pregraph|AOTDisp"
-    r"|## Call|Optimizer\.|enumerate\(|.*Backward\d*$|(Loop|If|Scan)$"
-)
-_RECORD_SHAPES = (
-    "Record it again with torch.profiler.profile(record_shapes=True), and save it with "
-    "export_chrome_trace."
-)
+_WRAPPERS = re.compile(r"(torch::)?autograd::|TorchDynamo|Pregraph|AOTDisp|## Call|(Loop|If|Scan)$")
 
-Role = Literal["operator", "maybe_view", "container", "layer", "launch"]
+Role = Literal["operator", "maybe_view", "container", "layer", "stage", "loading", "launch"]
+_WORKING = ("operator", "maybe_view", "container")
+_MARKS: list[tuple[re.Pattern[str], tuple[Role | Literal["compiled"], str]]] = [
+    (re.compile(r"autograd::engine::evaluate_function|.*Backward\d*$"), ("stage", "backward")),
+    (re.compile(r"Optimizer\."), ("stage", "optimizer")),
+    (re.compile(r"enumerate\("), ("loading", "data")),
+    (re.compile(r"Torch-Compiled|CompiledFunction|## Call Compiled"), ("compiled", "")),
+]
 
 
 class Span(NamedTuple):
@@ -46,13 +52,15 @@ class Span(NamedTuple):
     length: float
     role: Role
     what: Any
-    """An operator's work, a layer's name, or the number that ties a launch to its kernels."""
+    """An operator's work, a layer's or a stage's name, or the number that ties a launch to its kernels."""
 
 
 class DeviceKernel(NamedTuple):
     start: float
     length: float
-    name: str
+    task: DeviceTask
+    launch: int | None
+    device: str | None
 
 
 class PassWindow(NamedTuple):
@@ -65,13 +73,17 @@ class PassWindow(NamedTuple):
 class TraceEvents:
     engine: str = "pytorch"
     threads: dict[object, list[Span]] = field(default_factory=lambda: defaultdict(list))
-    kernels: dict[object, list[DeviceKernel]] = field(default_factory=lambda: defaultdict(list))
-    """By their launch."""
+    kernels: list[DeviceKernel] = field(default_factory=list)
+    """Those of `device`, copies included."""
+    graph_launches: set[int | None] = field(default_factory=set)
     passes: list[PassWindow] = field(default_factory=list)
-    devices: set[object] = field(default_factory=set)
+    device: object = None
+    device_count: int = 0
     device_name: str | None = None
     host_name: str | None = None
     has_shapes: bool = False
+    launches_kernels: bool = False
+    is_compiled: bool = False
 
 
 def is_trace(text: str) -> bool:
@@ -118,88 +130,149 @@ def read_trace(path: Path) -> TraceEvents:
                 file.read(3)
             is_list = file.peek(1024).lstrip().startswith(b"[")
             source = _Limited(file, path)
-            _collect(
-                ijson.items(source, "item" if is_list else "traceEvents.item", use_float=True),
-                trace,
-                path,
-            )
+            events = ijson.items(source, "item" if is_list else "traceEvents.item", use_float=True)
+            with collector_paused():
+                _Collector(trace, path).collect(events)
         except (ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile, RecursionError) as error:
             cause = str(error).strip().splitlines()[0][:100]
             raise UsageError(f"{path} is not a whole trace in JSON: {cause}") from error
     ends = (source.head + source.tail).decode("latin-1")
     if host := re.search(r'"host_name"\s*:\s*"([^"]{1,255})"', ends):
         trace.host_name = host[1]
-    names = dict(
-        re.findall(
-            r'"id"\s*:\s*(\d+)\s*,\s*"name"\s*:\s*"([^"]{1,200})"\s*,\s*"totalGlobalMem', ends
+    if trace.kernels:
+        _keep_one_device(trace, _device_names(ends))
+    elif trace.launches_kernels:
+        raise UsageError(
+            f"{path} has launches on a device, but no times of kernels that jido can read. "
+            "Record it with ProfilerActivity.CUDA, and without hardware counters."
         )
-    )
-    used = {names.get(str(each)) for each in trace.devices}
-    trace.device_name = used.pop() if len(used) == 1 else None
-    if not any(span.role == "operator" for spans in trace.threads.values() for span in spans):
+    elif not any(x.role in _WORKING for spans in trace.threads.values() for x in spans):
         if '"format":"jido"' in ends.replace(" ", "")[:200]:
             raise UsageError(f"{path} is a result of jido, not a trace. Open it with jido report.")
-        raise UsageError(f"{path} has no operators of PyTorch or ONNX Runtime. {_RECORD_SHAPES}")
-    if not trace.has_shapes:
-        raise UsageError(f"{path} has no shapes. {_RECORD_SHAPES}")
+        raise UsageError(
+            f"{path} has no operators of PyTorch or ONNX Runtime. Record it with "
+            "torch.profiler.profile(record_shapes=True), and save it with export_chrome_trace."
+        )
     return trace
 
 
-def _collect(events: Iterator[Any], trace: TraceEvents, path: Path) -> None:
-    known: dict[object, OperatorWork] = {}
-    for count, event in enumerate(events):
-        if count > MAX_EVENTS or len(known) > MAX_SHAPES:
-            raise _too_large(path)
-        if not isinstance(event, dict) or event.get("ph") != "X":
-            continue
-        try:
-            start, length = float(event["ts"]), float(event["dur"])
-            if 0 <= length < 1e15 and abs(start) < 1e19:
-                _add(event, start, length, trace, known)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise UsageError(
-                f"{path} has an event that is not a profiler's: {error!r:.80}"
-            ) from error
+def _device_names(ends: str) -> dict[str, str]:
+    """By their numbers."""
+    found = re.search(r'"deviceProperties"\s*:\s*', ends)
+    try:
+        listed = json.JSONDecoder().raw_decode(ends, found.end())[0] if found else []
+        return {str(each["id"]): str(each["name"]).strip()[:200] for each in listed}
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return {}
 
 
-def _add(
-    event: dict[str, Any],
-    start: float,
-    length: float,
-    trace: TraceEvents,
-    known: dict[object, OperatorWork],
-) -> None:
-    kind, name, args = str(event.get("cat")).lower(), str(event["name"]), event.get("args") or {}
-    spans = trace.threads[event.get("pid"), event.get("tid")]
-    if kind in _KERNELS:
-        trace.devices.add(args.get("device"))
-        short = re.sub(r"^void ", "", name).replace("(anonymous namespace)::", "")
-        short = re.split("[<(]", short)[0].strip()[:100] or name[:100]
-        trace.kernels[args.get("correlation")].append(DeviceKernel(start, length, short))
-    elif kind in _LAUNCHES:
-        spans.append(Span(start, length, "launch", args.get("correlation")))
-    elif kind.startswith("gpu_"):
-        return  # A copy of an annotation, on the device's own row.
-    elif name.startswith((PHASE_MARK, "ProfilerStep#")) or (kind, name) == ("session", "model_run"):
-        phase = name.removeprefix(PHASE_MARK) if name.startswith(PHASE_MARK) else "step"
-        trace.passes.append(PassWindow(start, length, phase[:40]))
-    elif name.startswith(LAYER_MARK):
-        spans.append(Span(start, length, "layer", name.removeprefix(LAYER_MARK)[:200]))
-    elif kind == "node" and name.endswith("_kernel_time"):
-        op, trace.engine = str(args["op_name"]), "onnxruntime"
-        if not _WRAPPERS.match(op):
-            trace.has_shapes |= "input_type_shape" in args
-            key = op, str(args.get("input_type_shape")), str(args.get("output_type_shape"))
-            known[key] = known.get(key) or work.of_onnx(op[:100], args)
-            layer = Span(start, length, "layer", name.removesuffix("_kernel_time")[:200])
-            spans += [layer, Span(start, length, "operator", known[key])]
-    elif kind in ("cpu_op", "operator") and not _WRAPPERS.match(name):
-        dims = args.get("Input Dims") or args.get("Input dims")
-        trace.has_shapes |= bool(dims)
-        call = name, str([dims, *map(args.get, ("Input type", "Concrete Inputs", "Input Strides"))])
-        known[call] = known.get(call) or work.of_pytorch(name[:100], args)
-        # A name without a namespace is an autograd.Function's, or a compiled kernel's.
-        role: Role = "operator" if "::" in name else "container"
-        spans.append(
-            Span(start, length, "maybe_view" if work.may_be_view(name) else role, known[call])
-        )
+def _keep_one_device(trace: TraceEvents, names: dict[str, str]) -> None:
+    """The busiest. Several devices work at once, so their times do not add up to a step's."""
+    busy_us: dict[object, float] = defaultdict(float)
+    for kernel in trace.kernels:
+        busy_us[kernel.device] += kernel.length
+    named = [each for each in busy_us if each is not None] or [None]
+    trace.device, trace.device_count = max(named, key=busy_us.__getitem__), len(named)
+    trace.kernels = [each for each in trace.kernels if each.device in (trace.device, None)]
+    # ROCm numbers a kernel's device after the host's CPUs, but lists the devices from 0.
+    models = set(names.values())
+    trace.device_name = models.pop() if len(models) == 1 else names.get(str(trace.device))
+
+
+class _Collector:
+    """Files each event in a trace. What follows from a name or a call is worked out once."""
+
+    def __init__(self, trace: TraceEvents, path: Path) -> None:
+        self._trace, self._path = trace, path
+        self._known: dict[object, Any] = {}
+
+    def collect(self, events: Iterator[Any]) -> None:
+        for count, event in enumerate(events):
+            if count > MAX_EVENTS or len(self._known) > MAX_SHAPES:
+                raise _too_large(self._path)
+            if not isinstance(event, dict) or event.get("ph") != "X":
+                continue
+            try:
+                start, length = float(event["ts"]), float(event["dur"])
+                category = str(event.get("cat")).lower()
+                if 0 <= length < 1e15 and abs(start) < 1e19 and category != "python_function":
+                    self._add(event, category, start, length)
+            except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+                raise UsageError(
+                    f"{self._path} has an event that is not a profiler's: {error!r:.80}"
+                ) from error
+
+    def _add(self, event: dict[str, Any], category: str, start: float, length: float) -> None:
+        trace, name, args = self._trace, str(event["name"]), event.get("args") or {}
+        if category in _KERNELS:
+            key = name, args.get("bytes"), args.get("Collective name")
+            task = self._known.get(key) or self._known.setdefault(key, device_task(*key))
+            launch, device = _launch_number(args), args.get("device")
+            device = None if device is None else str(device)
+            trace.kernels.append(DeviceKernel(start, length, task, launch, device))
+            return
+        # Some releases write a thread's number as text for one category, and not for another.
+        spans = trace.threads[str(event.get("pid")), str(event.get("tid"))]
+        if category.endswith(_LAUNCHES):
+            spans.append(Span(start, length, "launch", launch := _launch_number(args)))
+            trace.launches_kernels |= "Launch" in name or category == "mtia_runtime"
+            if "GraphLaunch" in name:
+                trace.graph_launches.add(launch)
+        elif category == "node":
+            if name.endswith("_kernel_time"):
+                spans += self._node(name, args, start, length)
+        elif meaning := _meaning(category, name):
+            role, what = meaning
+            if role == "pass":
+                trace.passes.append(PassWindow(start, length, what))
+            elif role == "compiled":
+                trace.is_compiled = True
+            else:
+                spans.append(Span(start, length, role, what or self._work(name, args)))
+
+    def _node(self, name: str, args: dict[str, Any], start: float, length: float) -> list[Span]:
+        op, self._trace.engine = str(args["op_name"]), "onnxruntime"
+        if _WRAPPERS.match(op):
+            return []
+        self._trace.has_shapes |= "input_type_shape" in args
+        key = op, marshal.dumps((args.get("input_type_shape"), args.get("output_type_shape")), 2)
+        known = self._known.get(key) or self._known.setdefault(key, work.of_onnx(op[:100], args))
+        layer = Span(start, length, "layer", name.removesuffix("_kernel_time")[:200])
+        return [layer, Span(start, length, "operator", known)]
+
+    def _work(self, name: str, args: dict[str, Any]) -> OperatorWork:
+        # Lists have no hash, and marshal writes them several times faster than repr does.
+        key = name, marshal.dumps(list(map(args.get, _OF_A_CALL)), 2)
+        found: OperatorWork | None = self._known.get(key)
+        if found is None:
+            self._trace.has_shapes |= any(map(args.get, _OF_A_CALL[:2]))
+            found = self._known[key] = work.of_pytorch(name[:100], args)
+        return found
+
+
+def _launch_number(args: dict[str, Any]) -> int | None:
+    number = args.get("correlation")
+    return None if number is None else int(number)
+
+
+@lru_cache(maxsize=1 << 14)
+def _meaning(category: str, name: str) -> tuple[Role | Literal["pass", "compiled"], Any] | None:
+    """What an event of the host is, with a mark's text. None for one that changes no row."""
+    if category.startswith("gpu_"):
+        return None  # A copy of an annotation, on the device's own row.
+    if name.startswith(PHASE_MARK):
+        return "pass", name.removeprefix(PHASE_MARK)[:40]
+    if name.startswith("ProfilerStep#") or (category, name) == ("session", "model_run"):
+        return "pass", "step"
+    if name.startswith(LAYER_MARK):
+        return "layer", name.removeprefix(LAYER_MARK)[:200] or "?"
+    if category not in ("cpu_op", "operator", "user_annotation"):
+        return None
+    if marked := next((meaning for pattern, meaning in _MARKS if pattern.match(name)), None):
+        return marked
+    if category == "user_annotation" or _WRAPPERS.match(name):
+        return None
+    # A name without a namespace is an autograd.Function's, or a compiled kernel's.
+    return "maybe_view" if work.may_be_view(
+        name
+    ) else "operator" if "::" in name else "container", None

@@ -8,7 +8,8 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,13 +27,14 @@ _TYPES = {
     **dict.fromkeys(("signed char", "unsigned char", "int8", "uint8", "i8", "u8"), ("int8", 1)),
     **dict.fromkeys(("long int", "long", "long long", "__int64", "int64", "i64"), ("int64", 8)),
     **dict.fromkeys(("int", "int32", "i32"), ("int32", 4)),
+    **dict.fromkeys(("c10::Float8_e4m3fn", "c10::Float8_e4m3fnuz"), ("fp8_e4m3", 1)),
+    **dict.fromkeys(("c10::Float8_e5m2", "c10::Float8_e5m2fnuz"), ("fp8_e5m2", 1)),
     "double": ("fp64", 8),
     "bool": ("bool", 1),
 }
 
 
-@dataclass(frozen=True)
-class OperatorWork:
+class OperatorWork(NamedTuple):
     op: str
     shape: str | None = None
     params: tuple[tuple[str, Any], ...] = ()
@@ -77,7 +79,7 @@ def _built_in(
     """One of jido's own operations, whose work is declared with it."""
     op = OPERATIONS[name]
     params = {key: value for key, value in given.items() if value != op.params[key]}
-    known = like.dtype in DTYPES and like.dtype != "int8"
+    known = like.dtype in DTYPES and like.width != 1
     problem = Problem(op, shape, like.dtype if like.dtype and known else "fp32", params, backward)
     if min(shape) < 1 or problem.fault:
         raise ValueError("no such problem")
@@ -185,6 +187,11 @@ class _Call:
     def values(self, *positions: int) -> list[Any]:
         return list(map(self.value, positions))
 
+    def flag(self, at: int) -> bool:
+        """By its place among the booleans alone, around which releases have added arguments."""
+        flags = [each == "True" for each in self._values or () if each in ("True", "False")]
+        return flags[at]
+
     @property
     def tensors(self) -> list[TracedTensor]:
         pairs = zip(self._dims, self._types, strict=False)
@@ -219,6 +226,20 @@ def _softmax(call: _Call) -> OperatorWork:
     return _by_rows("softmax", x, x.shape[-1])
 
 
+# Which of each fused attention's booleans says that it is causal. In a backward pass it is the last.
+_CAUSAL_FLAGS = {
+    "flash_attention": 0,
+    "flash_attention_for_cpu": 0,
+    "fused_attention_overrideable": 0,
+    "efficient_attention": -1,
+    "cudnn_attention": -2,
+}
+
+
+def _fused_attention(flag: int, call: _Call) -> OperatorWork:
+    return _attention(call[0], call[1], call[2], call.flag(flag))
+
+
 def _pooling(name: str, call: _Call) -> OperatorWork:
     """Its output is the smaller part of its traffic, and is counted only by its stride."""
     x, window = call[0], call.value(1)
@@ -228,7 +249,9 @@ def _pooling(name: str, call: _Call) -> OperatorWork:
 
 _ATEN: dict[str, Callable[[_Call], OperatorWork]] = {
     "linear": lambda c: _linear(c[0], c[1]),
-    **dict.fromkeys(("matmul", "mm", "bmm", "mv"), lambda c: _product(c[0], c[1])),
+    **dict.fromkeys(
+        ("matmul", "mm", "bmm", "mv", "_scaled_mm", "_int_mm"), lambda c: _product(c[0], c[1])
+    ),
     **dict.fromkeys(("addmm", "baddbmm", "_addmm_activation"), lambda c: _product(c[1], c[2])),
     **dict.fromkeys(
         ("conv1d", "conv2d", "conv3d"),
@@ -237,15 +260,13 @@ _ATEN: dict[str, Callable[[_Call], OperatorWork]] = {
     **dict.fromkeys(("convolution", "_convolution"), _aten_convolution),
     "convolution_backward": _aten_convolution_backward,
     "scaled_dot_product_attention": lambda c: _attention(c[0], c[1], c[2], c.value(5)),
-    "_scaled_dot_product_flash_attention_for_cpu": lambda c: _attention(
-        c[0], c[1], c[2], c.value(4)
-    ),
-    "_scaled_dot_product_flash_attention": lambda c: _attention(c[0], c[1], c[2], c.value(4)),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": lambda c: _attention(
-        c[1], c[2], c[3], c.value(7), True
-    ),
-    "_scaled_dot_product_flash_attention_backward": lambda c: _attention(
-        c[1], c[2], c[3], c.value(11), True
+    **{
+        f"_scaled_dot_product_{name}": partial(_fused_attention, flag)
+        for name, flag in _CAUSAL_FLAGS.items()
+    },
+    **dict.fromkeys(
+        (f"_scaled_dot_product_{name}_backward" for name in _CAUSAL_FLAGS),
+        lambda c: _attention(c[1], c[2], c[3], c.flag(-1), True),
     ),
     **dict.fromkeys(
         ("layer_norm", "native_layer_norm"),
@@ -258,11 +279,12 @@ _ATEN: dict[str, Callable[[_Call], OperatorWork]] = {
     **dict.fromkeys(("softmax", "_softmax"), _softmax),
     "embedding": lambda c: _built_in("embedding", (c[1].size, *c[0].shape), c[0]),
     **dict.fromkeys(
-        ("batch_norm", "native_batch_norm"),
+        ("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
         lambda c: _streaming("batch_norm", [c[0]], [c[0]], 2 * c[0].size),
     ),
-    "native_batch_norm_backward": lambda c: _streaming(
-        "batch_norm_backward", [c[0], c[1]], [c[0]], 4 * c[0].size
+    **dict.fromkeys(
+        (f"{library}_batch_norm_backward" for library in ("native", "cudnn", "miopen")),
+        lambda c: _streaming("batch_norm_backward", [c[0], c[1]], [c[0]], 4 * c[0].size),
     ),
     "max_pool2d": lambda c: _pooling("max_pool2d", c),
     "avg_pool2d": lambda c: _pooling("avg_pool2d", c),
@@ -299,7 +321,7 @@ def of_pytorch(name: str, args: Mapping[str, Any]) -> OperatorWork:
         if _ELEMENTWISE.fullmatch(own):
             like = next((each for each in read if each.dtype != "bool"), read[0])
             output = replace(like, shape=np.broadcast_shapes(*(each.shape for each in read)))
-            return replace(_streaming(own, read, [output], output.size), dtype=like.dtype)
+            return _streaming(own, read, [output], output.size)._replace(dtype=like.dtype)
         if own in _REDUCTIONS:
             return _streaming(own, read[:1], [], read[0].size)
         if own == "cat":

@@ -19,6 +19,9 @@ def _frame(columns: list[str], rows: list[spreadsheet.Row]) -> Any:
 
 
 def cases_frame(result: Result) -> Any:
+    """For a profile, its operators: the cases are only its plain passes and its replays."""
+    if result.profile:
+        return _frame(*spreadsheet.operator_table(result.profile))
     return _frame(*spreadsheet.case_table([result]))
 
 

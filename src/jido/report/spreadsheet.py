@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from jido.analysis import methods, shares
 from jido.analysis.comparison.ranking import rank_run
 from jido.analysis.filters import EVERYTHING, Filter
+from jido.analysis.operator_kinds import kind_of
 from jido.analysis.rates import parse_dims, problem_of
 from jido.report import scorecard
 from jido.report.units import plain
 from jido.schema.comparison import Comparison, Named
+from jido.schema.profile import ModelProfile, Operator
 from jido.schema.result import Case, Result
 
 Row = Mapping[str, object]
@@ -30,7 +32,7 @@ _CASE_COLUMNS = (
 )
 _LAST_COLUMNS = (
     *("limit_share_pct", "call_median_s", "speedup_method", "sustained_s", "held_clock_mhz"),
-    *("gpu_utilization_pct", "kernels"),
+    *("gpu_utilization_pct", "kernels", "chosen"),
 )
 """They follow all others, so that a sheet that reads columns by position keeps working."""
 _MOST_PARAMETERS = 200
@@ -69,6 +71,24 @@ def case_table(results: Sequence[Result]) -> tuple[list[str], list[Row]]:
     added = list(dict.fromkeys(name for each in renamed for name in each))[:_MOST_PARAMETERS]
     header = [*(name for name in columns if name not in _LAST_COLUMNS), *added, *_LAST_COLUMNS]
     return header, [{**row, **own} for row, own in zip(rows, renamed, strict=True)]
+
+
+def operator_table(profile: ModelProfile) -> tuple[list[str], list[Row]]:
+    own = [name for name in Operator.model_fields if name not in ("replays", "passes_s")]
+    rows: list[Row] = [
+        {
+            **_fields(row, own),
+            "kind": kind_of(row),
+            "params": _params(row.params),
+            "layers": " | ".join(row.layers),
+        }
+        for row in profile.operators
+    ]
+    return ["kind", *own], rows
+
+
+def _params(params: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={value}" for name, value in params.items())
 
 
 def _sizes(case: Case) -> Row:
@@ -110,7 +130,7 @@ def _ends(low: str, high: str, interval: tuple[float, float] | None) -> Row:
 def _named(case: Case | Named) -> Row:
     return {
         **_fields(case, Named.model_fields),
-        "params": " ".join(f"{name}={value}" for name, value in case.params.items()),
+        "params": _params(case.params),
         "model": case.params.get("model"),
     }
 
@@ -118,6 +138,7 @@ def _named(case: Case | Named) -> Row:
 def _case_rows(result: Result) -> Iterator[Row]:
     places = {id(each.row.case): each.place for task in rank_run(result) for each in task}
     sizes: dict[object, int] = {model.name: model.size_bytes for model in result.models}
+    chosen = result.tuning and result.tuning.choice and result.tuning.choice.case_id
     shared = {
         "machine": scorecard.subject(result),
         **_fields(result.machine, ("fingerprint", "host_id")),
@@ -138,6 +159,7 @@ def _case_rows(result: Result) -> Iterator[Row]:
             "model_size_bytes": sizes.get(case.params.get("model")),
             "warnings": " ".join(warning.code for warning in case.warnings),
             "limit_share_pct": shares.of_binding_limit(case, result.machine),
+            "chosen": case.case_id == chosen if result.tuning else None,
         }
 
 

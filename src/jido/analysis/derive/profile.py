@@ -24,19 +24,25 @@ def derive_profile(result: Result, profile: ModelProfile) -> None:
     for row in profile.operators:
         row.share = row.time_s / total_s if total_s else 1 / len(profile.operators)
         row.peak_share_pct = row.bound = row.limit_s = None
-    if limits := _limits(result, profile):
+    if limits := limits_of(result, profile):
         for rows in by_phase.values():
             _hold_against(rows, limits)
     add_replay_times(result)
 
 
-def _limits(result: Result, profile: ModelProfile) -> CpuCeilings | Device | None:
+def limits_of(result: Result, profile: ModelProfile) -> CpuCeilings | Device | None:
     if profile.device == "cpu":
         threads = result.settings.threads or result.machine.cpu.usable_cores
         return result.ceilings_for(threads) if profile.is_local else None
     if profile.from_trace:
         return gpu_limits.known_by_name(profile.device)
     return next((each for each in result.machine.devices if each.id == profile.device), None)
+
+
+def link_of(limits: CpuCeilings | Device | None) -> gpu_limits.PcieLink | None:
+    if not isinstance(limits, Device):
+        return None
+    return gpu_limits.reported(limits) or gpu_limits.built_for(limits)
 
 
 def _has_weights(row: Operator) -> bool:
@@ -48,16 +54,20 @@ def _hold_against(phase: Sequence[Operator], limits: CpuCeilings | Device) -> No
     # Every other layer's weights pass through the caches before one is read again.
     weights = sum(row.bytes or 0 for row in phase if _has_weights(row))
     for row in phase:
-        if row.flops is None or not (row.bytes and row.time_s):
+        if row.flops is None or not (row.bytes and row.running_s):
             continue
-        if isinstance(limits, CpuCeilings):
+        if row.crosses_link:
+            link = link_of(limits)
+            least = shares.LeastTime(0.0, row.bytes / link.gbs / 1e9) if link else None
+        elif isinstance(limits, CpuCeilings):
             held = round(weights if _has_weights(row) else row.bytes / row.calls)
             least = shares.least_on_cpu(limits, row.dtype or "", row.flops, row.bytes, held)
         else:
             least = shares.least_on_accelerator(limits, row.dtype or "", row.flops, row.bytes)
         saving = OPERATIONS[row.op].max_saving if row.op in OPERATIONS else 1.0
-        if least and (share := least.share(row.time_s, saving)).pct is not None:
-            row.peak_share_pct, row.bound, row.limit_s = share.pct, share.bound, least.seconds
+        if least and (share := least.share(row.running_s, saving)).pct is not None:
+            row.peak_share_pct, row.limit_s = share.pct, least.seconds
+            row.bound = "link" if row.crosses_link else share.bound
 
 
 def add_replay_times(result: Result) -> list[tuple[Operator, list[Row]]]:
@@ -83,7 +93,7 @@ def add_replay_times(result: Result) -> list[tuple[Operator, list[Row]]]:
             )
             for row in fastest_first([each for each in own if not each.case.emulated])
         ]
-        best = next(iter(operator.replays), None)
+        best = operator.faster_replay
         operator.best_backend, operator.best_dtype = (
             (best.backend, best.dtype) if best else (None, None)
         )

@@ -1,6 +1,6 @@
 """`jido profile` on real models, and on a large trace.
 
-    .venv/bin/python benchmarks/profiles.py [MODEL ...]
+    .venv/bin/python benchmarks/profiles.py [MODEL | trace ...]
 
 It takes about four minutes. Run nothing else meanwhile.
 """
@@ -57,9 +57,9 @@ def of_large_trace(events=4_000_000):
         seconds, size = time.perf_counter() - began, path.stat().st_size
     held = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(f"{size / 1e9:.2f} GB of trace: {seconds:.0f} s, {held / 1e6:.1f} GB of memory")
+    print(f"  {seconds / size * 1e9:.0f} s a GB (target: 45)")
 
 
 if __name__ == "__main__":
-    for model in sys.argv[1:] or MODELS:
-        of_model(model)
-    of_large_trace()
+    for name in sys.argv[1:] or (*MODELS, "trace"):
+        of_large_trace() if name == "trace" else of_model(name)

@@ -15,12 +15,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
-import ijson
-
 from jido.backends.engine import LAYER_MARK, PHASE_MARK
 from jido.errors import UsageError, failing_to
 from jido.profiling import work
 from jido.profiling.device_tasks import DeviceTask, device_task
+from jido.profiling.event_stream import events_in
 from jido.profiling.work import OperatorWork
 from jido.timing.blocks import collector_paused
 
@@ -28,7 +27,7 @@ MAX_BYTES = 16 << 30
 MAX_EVENTS = 50_000_000
 MAX_SHAPES = 500_000
 
-_HEAD_BYTES, _TAIL_BYTES = 1 << 18, 1 << 16
+_CHUNK_BYTES, _TAIL_BYTES = 1 << 18, 1 << 16
 _KERNELS = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _LAUNCHES = ("runtime", "_driver")
 _OF_A_CALL = ("Input Dims", "Input dims", "Input type", "Concrete Inputs", "Input Strides")
@@ -52,7 +51,7 @@ class Span(NamedTuple):
     length: float
     role: Role
     what: Any
-    """An operator's work, a layer's or a stage's name, or the number that ties a launch to its kernels."""
+    """An operator's work, a mark's text, or the number that ties a launch to its kernels."""
 
 
 class DeviceKernel(NamedTuple):
@@ -98,15 +97,15 @@ class _Limited:
         self._file, self._path, self._count = file, path, 0
         self.head = self.tail = b""
 
-    def read(self, size: int) -> bytes:
-        chunk = self._file.read(size)
-        self._count += len(chunk)
-        if self._count > MAX_BYTES:
-            raise _too_large(self._path)
-        self.head += chunk if len(self.head) < _HEAD_BYTES else b""
-        self.tail = self.tail[-_TAIL_BYTES:] + chunk
-        # Names of kernels and Python functions are written without any escaping.
-        return chunk.translate(_PRINTABLE)
+    def chunks(self) -> Iterator[bytes]:
+        while chunk := self._file.read(_CHUNK_BYTES):
+            self._count += len(chunk)
+            if self._count > MAX_BYTES:
+                raise _too_large(self._path)
+            self.head = self.head or chunk
+            self.tail = self.tail[-_TAIL_BYTES:] + chunk
+            # Names of kernels and Python functions are written without any escaping.
+            yield chunk.translate(_PRINTABLE)
 
 
 _PRINTABLE = bytes(n if 32 <= n < 127 else 32 if n < 32 else 63 for n in range(256))
@@ -128,12 +127,12 @@ def read_trace(path: Path) -> TraceEvents:
         try:
             if file.peek(3).startswith(b"\xef\xbb\xbf"):
                 file.read(3)
-            is_list = file.peek(1024).lstrip().startswith(b"[")
             source = _Limited(file, path)
-            events = ijson.items(source, "item" if is_list else "traceEvents.item", use_float=True)
             with collector_paused():
-                _Collector(trace, path).collect(events)
-        except (ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile, RecursionError) as error:
+                _Collector(trace, path).collect(events_in(source.chunks()))
+        except UsageError:
+            raise
+        except (ValueError, EOFError, zlib.error, gzip.BadGzipFile, RecursionError) as error:
             cause = str(error).strip().splitlines()[0][:100]
             raise UsageError(f"{path} is not a whole trace in JSON: {cause}") from error
     ends = (source.head + source.tail).decode("latin-1")

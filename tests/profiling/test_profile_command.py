@@ -62,8 +62,10 @@ def test_rows_are_counted_replayed_and_written_as_a_suite(cli, folder):
     assert sorted(body["layers"]) == ["body.0 (Conv2d)", "body.2 (Conv2d)"]
     result = jido.load("p.json")
     (case,) = (c for c in result.results if c.case_id == body["replays"][0]["case_id"])
-    assert (case.label, case.error.relative < 0.02) == (body["best_backend"], True)
-    assert body["best_time_s"] == pytest.approx(2 * case.timing.median_s)
+    assert case.error.relative < 0.02
+    replay_s = 2 * case.timing.median_s
+    best = (case.label, pytest.approx(replay_s)) if replay_s < body["time_s"] else (None, None)
+    assert (body["best_backend"], body["best_time_s"]) == best
     assert audit(result).status == "matches"
     assert "jido tune n.py" in cli("report", "p.json").stdout
     assert f"conv2d {BODY}" in cli("report", "p.json", "--html=-").stdout.partition("<svg")[2]
@@ -89,7 +91,7 @@ def test_a_planted_slow_layer_is_named_first(cli, folder, planted, op):
     done = cli("profile", net(folder, planted), "--no-replay", "-o", "p.json")
     first = jido.load("p.json").profile.operators[0]
     assert (first.op, first.layers[0]) == (op, "odd (Planted)")
-    assert "odd (Planted)" in " ".join(done.stdout.split()).partition("Summary")[2].split(";")[0]
+    assert "odd (Planted)" in " ".join(done.stdout.split()).partition("The forward pass of")[0]
 
 
 def test_a_training_step_has_its_backward_pass(folder):
@@ -99,6 +101,22 @@ def test_a_training_step_has_its_backward_pass(folder):
         for params in ({"nchw": True}, {"nchw": True, "backward": True})
     )
     assert (backward.calls, backward.flops) == (2, 2 * forward.flops)
+    assert (forward.stage, backward.stage) == (None, "backward")
+    assert {x.stage for x in profile.operators if x.op == "matmul"} == {None, "backward"}
+    assert any(x.stage == "optimizer" for x in profile.operators)
+
+
+def test_products_under_autocast_have_the_dtype_that_ran(folder):
+    import torch
+
+    layer, x = torch.nn.Linear(32, 16), torch.randn(8, 32)
+    with torch.profiler.profile(record_shapes=True) as profiler, torch.autocast("cpu"):
+        layer(x)
+    profiler.export_chrome_trace("t.json")
+    rows = jido.profile("t.json", replay=False, save=False).profile.operators
+    assert [(x.shape, x.dtype, x.calls) for x in rows if x.op == "matmul"] == [
+        ("8x32x16", "bf16", 1)
+    ]
 
 
 def test_a_language_models_prompt_and_decoding_step_are_apart(llama):

@@ -124,7 +124,8 @@ def test_a_trace_reads_alike_however_it_was_saved(folder, form):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (json.dumps({"traceEvents": [event("aten::mm", 0, 3)]}), r"no shapes.*record_shapes=True"),
+        (json.dumps([event("cudaLaunchKernel", 0, 3, "cuda_runtime")]), "no times of kernels"),
+        ('[{"ph": "X"}, {"ph": X}, {"ph": "X"}]', "not a whole trace"),
         (json.dumps({"traceEvents": [event("aten::mm", 0, 3, **SMALL)]})[:-9], "not a whole trace"),
         (json.dumps({"traceEvents": [{"ph": "X", "ts": "soon", "dur": 1}]}), "not a profiler's"),
         ('{"format": "jido"}', "a result of jido"),

@@ -6,7 +6,7 @@ It is not stored, so that the profiles of every release have it.
 import re
 from functools import lru_cache
 
-from jido.schema.profile import LOADING, OUTSIDE, VIEWS, Operator
+from jido.schema.profile import LOADING, OTHERS, OUTSIDE, VIEWS, Operator
 
 MATMULS, CONVOLUTIONS, ATTENTION = "matmuls", "convolutions", "attention"
 BATCH_NORMS, OTHER_NORMS, ELEMENTWISE = "batch norms", "other norms", "elementwise"
@@ -77,6 +77,13 @@ def kind_named(op: str) -> str:
     kind = next((kind for kind, pattern in _KINDS if pattern.search(op)), OTHER)
     # A product that is fused with a collective keeps the device at work.
     return COMMUNICATION if kind not in (FUSED, MATMULS) and collective(op) else kind
+
+
+def public_name(row: Operator) -> str:
+    """An operator that jido does not know may be named after private code. Its kind is sent."""
+    if row.flops is not None or row.op in (OTHERS, *_COLLECTIVES, *_WITHIN_A_LIBRARY):
+        return row.op
+    return kind_named(row.op)
 
 
 def kind_of(row: Operator) -> str:

@@ -190,8 +190,8 @@ def _notices(trace: TraceEvents, passes: list[PassTimes]) -> Iterator[Notice]:
         yield Notice(code="earlier_work", message=message)
     if trace.device_count > 1:
         message = (
-            f"The trace has kernels on {trace.device_count} GPUs. The rows are those of the busiest "
-            "one, whose idle time includes its waits for the others."
+            f"The trace has kernels on {trace.device_count} GPUs. The rows are those of the "
+            "busiest one, whose idle time includes its waits for the others."
         )
         yield Notice(code="several_gpus", message=message)
 

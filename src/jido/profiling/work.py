@@ -190,7 +190,7 @@ class _Call:
     def flag(self, at: int) -> bool:
         """By its place among the booleans alone, around which releases have added arguments."""
         flags = [each == "True" for each in self._values or () if each in ("True", "False")]
-        return flags[at]
+        return bool(flags[at])
 
     @property
     def tensors(self) -> list[TracedTensor]:
@@ -226,7 +226,7 @@ def _softmax(call: _Call) -> OperatorWork:
     return _by_rows("softmax", x, x.shape[-1])
 
 
-# Which of each fused attention's booleans says that it is causal. In a backward pass it is the last.
+# Which of each fused attention's booleans says that it is causal. In a backward pass, the last.
 _CAUSAL_FLAGS = {
     "flash_attention": 0,
     "flash_attention_for_cpu": 0,

@@ -108,7 +108,7 @@ class Diagnosis:
                 text += ': try torch.compile(model, mode="reduce-overhead")'
             if reads := round(sum(x.calls for x in self._rows if "to_host" in x.params)):
                 copies = "the copy" if reads == 1 else f"the {reads:,} copies"
-                text += f". A graph cannot wait for a value, as in item(), so check {copies} to the host"
+                text += f". A graph cannot wait for a value, so check {copies} to the host"
             mode = "compiled" if _trains(self._result) else "graph"
             yield Remedy(idle_s, f"{text}.", {"--mode": mode})
         elif self._is_pytorch and "compiled" not in modes:
@@ -227,7 +227,7 @@ class Diagnosis:
         if not (self._takes_modes or self._profile.from_trace):  # No other engine would load it.
             estimates = {x: s for x, s in estimates.items() if x[0] == self._profile.backend}
         if not estimates:
-            text = "No other engine or dtype was timed on all the replayed rows, so their gain is unknown."
+            text = "No other engine or dtype ran all the replayed rows, so their gain is unknown."
             yield Remedy(0.0, text)
             return
         (backend, dtype), then_s = min(estimates.items(), key=lambda pair: pair[1])
@@ -238,9 +238,9 @@ class Diagnosis:
             )
             return
         text = (
-            f"Try {backend} in {dtype}: the replayed rows would take about {units.duration(then_s)} "
-            f"there, and take {units.duration(now_s)} now. That is a sum of kernel times, and only "
-            "an estimate, since engines fuse operators."
+            f"Try {backend} in {dtype}: the replayed rows would take about "
+            f"{units.duration(then_s)} there, and take {units.duration(now_s)} now. That is a sum "
+            "of kernel times, and only an estimate, since engines fuse operators."
         )
         tries = {"--backend": backend, "--dtype": dtype} if backend in MODEL_ENGINES else {}
         yield Remedy(now_s - then_s, text, tries)

@@ -13,7 +13,7 @@ from itertools import accumulate
 from statistics import fmean, median
 
 from jido.analysis.grouping import grouped
-from jido.profiling.calls import HostCall, HostCalls, Launch
+from jido.profiling.calls import HostCall, HostCalls, KernelLaunch
 from jido.profiling.device_tasks import COMPUTING
 from jido.profiling.timeline import Timeline
 from jido.profiling.trace_file import DeviceKernel, PassWindow, TraceEvents
@@ -105,19 +105,21 @@ def _on_host(host: HostCalls, marks: Sequence[PassWindow]) -> list[PassTimes]:
     return steps.passes
 
 
-def _launches(kernels: Sequence[DeviceKernel], known: Mapping[int, Launch]) -> Iterator[Launch]:
+def _launches(
+    kernels: Sequence[DeviceKernel], known: Mapping[int, KernelLaunch]
+) -> Iterator[KernelLaunch]:
     """Each kernel's. Launches are numbered in their order, which places one that has no record."""
     numbers = sorted(known) if any(each.launch in known for each in kernels) else []
     for kernel in kernels:
         if kernel.launch is None or not numbers:
-            yield Launch(kernel.start, None)
+            yield KernelLaunch(kernel.start, None)
         elif found := known.get(kernel.launch):
             yield found
         elif (at := bisect_left(numbers, kernel.launch)) == 0:
-            yield Launch(-math.inf, None)  # Before the recording began.
+            yield KernelLaunch(-math.inf, None)  # Before the recording began.
         else:
             following = known[numbers[at]].moment if at < len(numbers) else math.inf
-            yield Launch(min(kernel.start, following), None)
+            yield KernelLaunch(min(kernel.start, following), None)
 
 
 def _on_device(

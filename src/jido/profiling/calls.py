@@ -26,7 +26,7 @@ class HostCall:
     """An operator around it covers the same moments."""
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     moment: float
     call: HostCall | None
 
@@ -34,7 +34,7 @@ class Launch(NamedTuple):
 class HostCalls:
     def __init__(self, threads: Iterable[list[Span]]) -> None:
         self.calls: list[HostCall] = []
-        self.launches: dict[int, Launch] = {}
+        self.launches: dict[int, KernelLaunch] = {}
         self.loading: list[tuple[float, float]] = []
         """When a data loader was asked for a batch, and when it answered."""
         for spans in threads:
@@ -53,7 +53,7 @@ class HostCalls:
             outer = stack[-1] if stack else None
             if span.role == "launch":
                 if span.what is not None:
-                    self.launches.setdefault(span.what, Launch(span.start, outer))
+                    self.launches.setdefault(span.what, KernelLaunch(span.start, outer))
             elif span.role == "loading":
                 if middle > loaded:  # Else it is a loader within a loader.
                     self.loading.append((span.start, loaded := span.start + span.length))

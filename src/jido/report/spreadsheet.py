@@ -32,7 +32,7 @@ _CASE_COLUMNS = (
 )
 _LAST_COLUMNS = (
     *("limit_share_pct", "call_median_s", "speedup_method", "sustained_s", "held_clock_mhz"),
-    *("gpu_utilization_pct", "kernels", "chosen"),
+    *("gpu_utilization_pct", "kernels"),
 )
 """They follow all others, so that a sheet that reads columns by position keeps working."""
 _MOST_PARAMETERS = 200
@@ -64,12 +64,13 @@ def case_table(results: Sequence[Result]) -> tuple[list[str], list[Row]]:
     columns = dict.fromkeys(
         [*_CASE_COLUMNS, *_LAST_COLUMNS, *(name for row in rows for name in row)]
     )
+    last = (*_LAST_COLUMNS, "chosen") if "chosen" in columns else _LAST_COLUMNS
     renamed = [
         {f"param_{name}" if name in columns else name: value for name, value in each.items()}
         for each in sizes
     ]
     added = list(dict.fromkeys(name for each in renamed for name in each))[:_MOST_PARAMETERS]
-    header = [*(name for name in columns if name not in _LAST_COLUMNS), *added, *_LAST_COLUMNS]
+    header = [*(name for name in columns if name not in last), *added, *last]
     return header, [{**row, **own} for row, own in zip(rows, renamed, strict=True)]
 
 
@@ -159,7 +160,7 @@ def _case_rows(result: Result) -> Iterator[Row]:
             "model_size_bytes": sizes.get(case.params.get("model")),
             "warnings": " ".join(warning.code for warning in case.warnings),
             "limit_share_pct": shares.of_binding_limit(case, result.machine),
-            "chosen": case.case_id == chosen if result.tuning else None,
+            **({"chosen": case.case_id == chosen} if result.tuning else {}),
         }
 
 

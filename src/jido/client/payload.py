@@ -13,6 +13,7 @@ from pydantic_core import to_json
 
 from jido.analysis.health.verdict import health_of
 from jido.analysis.opening import result_in
+from jido.analysis.operator_kinds import public_name
 from jido.analysis.scoring.ornn_reports import to_report
 from jido.analysis.scoring.score import score
 from jido.client.reasons import public_reason
@@ -38,6 +39,7 @@ _OWN_NOTICES = re.compile(
     "|blas_held_back|order_assumed|mixed_models|small_shared_memory|fatal\\w*"
     "|ecc_\\w+|remap_\\w+|beyond_repair|needs_reset|failed_readings|throttled|hot|link_errors"
     "|other_tenant|power_capped|narrow_pcie_link|dead_link|few_links|slice"
+    "|no_shapes|earlier_work|several_gpus"
 )
 """Their messages quote nothing but numbers and facts that the result holds anyway."""
 
@@ -61,6 +63,11 @@ def scrub_result(document: dict[str, Any], result: Result) -> dict[str, Any]:
             case["implementation"] = None
         if case.get("kernels") and (case.get("mode") == "custom" or not case.get("built_in")):
             case["kernels"] = []
+    if result.profile:
+        if result.profile.from_trace:  # PyTorch names a trace's file after its host.
+            clean["profile"]["model"] = "a saved trace"
+        for row, read in zip(clean["profile"]["operators"], result.profile.operators, strict=True):
+            row.update(op=public_name(read), layers=[])
     if result.qualification:
         _retell(clean["qualification"], Result.model_validate(clean))
     return clean

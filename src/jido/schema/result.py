@@ -257,7 +257,7 @@ class Result(Record):
         )
 
     def to_pandas(self) -> Any:
-        """A DataFrame with a row for each case, and the columns of the CSV."""
+        """A DataFrame with a row for each case, as in the CSV, or for a profile's operators."""
         return _notebook().cases_frame(self)
 
     def _repr_html_(self) -> str:

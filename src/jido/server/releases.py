@@ -51,6 +51,13 @@ def allow_for_releases(claimed: Result, derived: Result) -> None:
     for at, total in enumerate(derived.totals[: len(claimed.totals)]):
         if total.backend in disqualified:
             claimed.totals[at] = total
+    if claimed.profile and derived.profile:
+        # Releases have called the fastest replay the best, even where it was slower than its row.
+        for row in claimed.profile.operators:
+            first = next(iter(row.replays), None)
+            named = first and (row.best_backend, row.best_time_s) == (first.backend, first.time_s)
+            if named and not row.faster_replay:
+                row.best_backend = row.best_dtype = row.best_time_s = None
     if claimed.tuning and derived.tuning:
         # jido 0.1 kept the baseline's last timing, which may not be that from beside the choice.
         others = [x for x in derived.tuning.candidates if x.confirmed and x.standing != "chosen"]

@@ -6,6 +6,7 @@ from itertools import combinations
 
 from jido.analysis import undisturbed
 from jido.analysis.comparison.gap import TimeGap, gap_of
+from jido.analysis.comparison.profiles import is_pass
 from jido.analysis.comparison.ranking import (
     Ranked,
     Row,
@@ -77,9 +78,12 @@ def rank_machines(results: Sequence[Result]) -> list[MachineTask]:
     for a faster machine, so there the backends must be the same.
     """
     tasks: dict[Hashable, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    # Profiles are judged by their whole passes. Their replays did not run in the model.
+    by_passes = all(any(map(is_pass, result.results)) for result in results)
     for machine, result in enumerate(results):
         for row in rows_of(result):
-            tasks[_task(row.case)][machine].append(row)
+            if is_pass(row.case) or not by_passes:
+                tasks[_task(row.case)][machine].append(row)
     shared = [task for task in tasks.values() if len(task) > 1]
     if on_one_hardware(results):
         shared = list(map(_shared_backends, shared))

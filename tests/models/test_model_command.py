@@ -106,6 +106,28 @@ def test_a_quantisation_is_fetched_by_name_and_a_mistyped_path_is_not(cli, mock_
     cli("model", "a/b:q8_0", "--prompt-tokens=8", *BRIEF, env=env)
     assert [model.name for model in jido.load("m.json").models] == ["tiny-Q8_0"]
     assert hub.is_name("org/Model-3.1-8B:Q4_K_M")
+    before, offline = len(asked), {**env, "HF_HUB_OFFLINE": "1"}
+    assert "unchecked" in cli("model", "a/b:q8_0", "--prompt-tokens=8", *BRIEF, env=offline).stdout
+    assert "cannot fetch c/d" in cli("model", "c/d:q8_0", env=offline, code=1).stderr
+    assert len(asked) == before
+
+
+def test_a_cached_onnx_file_runs_offline(cli, folder):
+    cached = folder / "hf/models--a--b"
+    for each in ("refs", "blobs", f"snapshots/{'c' * 40}/onnx"):
+        (cached / each).mkdir(parents=True)
+    (cached / "refs/main").write_text("c" * 40)
+    write_onnx(cached / f"snapshots/{'c' * 40}/onnx/model.onnx")
+    env = {"HF_HUB_CACHE": str(folder / "hf"), "HF_HUB_OFFLINE": "1"}
+    cli("model", "a/b", "--dim=frames=5", "--backend=ort", *BRIEF[1:], env=env)
+    assert [model.name for model in jido.load("m.json").models] == ["a/b:model"]
+
+
+def test_a_large_batch_of_a_model_without_text_is_not_counted_in_tokens(cli):
+    write_onnx("net.onnx")
+    cli("model", "net.onnx", "--dim=frames=1", "--batch=9000", "--backend=ort", *BRIEF[1:])
+    (case,) = jido.load("m.json").results
+    assert (case.status, case.samples_per_call) == ("ok", 9000)
 
 
 def test_a_folder_runs_on_pytorch_for_all_its_tokens(cli, llama):
@@ -123,6 +145,7 @@ def test_a_folder_runs_on_pytorch_for_all_its_tokens(cli, llama):
     assert (prompt.status, prompt.compute_dtype, len(generate.timing.rounds)) == ("ok", "fp32", 2)
     assert generate.params == {"prompt_tokens": 8, "batch": 2, "new_tokens": 4, "model": llama.name}
     assert result.models[0].parameters == 90_432
+    assert generate.error.relative < 1e-5
     assert {case.reason for case in absent} == {"it needs a package: pip install vllm"}
 
 
@@ -204,6 +227,7 @@ def test_gguf_files_are_held_against_the_most_precise_on_the_users_text(cli, fol
     q4, base, q8 = (c.quality for c in jido.load("m.json").results if c.op == "generate")
     assert {each.against for each in (q4, base, q8)} == {"F16"}
     assert base.kl_divergence is None
+    assert "unchecked" not in done.stdout
     assert 0 <= q8.kl_divergence < q4.kl_divergence
     assert q8.perplexity == pytest.approx(base.perplexity, rel=0.02)
     assert "KL and top-1 are against F16" in " ".join(done.stdout.split())
@@ -218,6 +242,18 @@ def test_tensorrt_takes_an_onnx_file(cli, on_gpu):
     cases = {case.backend: case for case in jido.load("m.json").results}
     assert (list(cases), cases["tensorrt"].device) == (["tensorrt"], "cuda:0")
     assert cases["tensorrt"].error.relative < 1e-5
+
+
+def test_tensorrt_leaves_external_weights_in_their_file_and_sees_them_change(cli, on_gpu, folder):
+    write_onnx("net.onnx")
+    onnx.save(onnx.load("net.onnx"), "net.onnx", save_as_external_data=True, location="weights")
+    weights = (folder / "weights").read_bytes()
+    for content in (weights, weights[4:] + weights[:4]):
+        (folder / "weights").write_bytes(content)
+        env = on_gpu(message_bytes=len(weights))
+        cli("model", "net.onnx", "--dim=frames=5", *BRIEF[1:], env=env)
+        (case,) = jido.load("m.json").results
+        assert (case.backend, case.error.relative < 1e-5) == ("tensorrt", True)
 
 
 @pytest.mark.slow

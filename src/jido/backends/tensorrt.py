@@ -36,11 +36,8 @@ class _Logger(trt.ILogger):  # type: ignore[misc]
 
 
 def _read(path: str) -> Any:
-    """TensorRT gets the model as one message, which Protocol Buffers limit."""
-    weights = (Path(path).parent / name for name in onnx_file.weight_files(path))
-    if sum(map(os.path.getsize, weights)) >> 31:
-        raise Unsupported("jido gives TensorRT models of up to 2 GB")
-    return onnx.load(path)
+    """The graph alone. Weights in other files stay there: one message holds only 2 GB."""
+    return onnx.load(path, load_external_data=False)
 
 
 class _Context:
@@ -120,7 +117,7 @@ class Adapter:
             model = _read(path)
         else:
             model, _ = make_model(problem, operands, self.target, for_tensorrt=True)
-        context, cached = self.load(model, problem.dtype == "tf32")
+        context, cached = self.load(model, problem.dtype == "tf32", path)
         names = [each.name for each in problem.operands if not each.constant]
         inputs = [each.name for each in model.graph.input]
         outputs = {port.name: Buffer(port.shape, port.dtype) for port in ports(model.graph.output)}
@@ -143,17 +140,21 @@ class Adapter:
             implementation="cached engine" if cached else "new engine",
         )
 
-    def load(self, model: Any, tf32: bool) -> tuple[_Context, bool]:
-        """A context for an ONNX model, and whether its engine came from the cache."""
+    def load(self, model: Any, tf32: bool, path: str | None) -> tuple[_Context, bool]:
+        """A context for an ONNX model, and whether its engine came from the cache.
+
+        `path` is the model's file, if it has one. The parser finds its weights beside that.
+        """
         self._logger.errors.clear()
-        engine, cached = self._engine(model.SerializeToString(), tf32)
+        engine, cached = self._engine(model.SerializeToString(), tf32, path)
         return _Context(engine, self._queue, self._logger.failure), cached
 
-    def _engine(self, model: bytes, tf32: bool) -> tuple[Any, bool]:
+    def _engine(self, model: bytes, tf32: bool, path: str | None) -> tuple[Any, bool]:
         """An engine fits one release, GPU model and precision only."""
         override = os.environ.get("NVIDIA_TF32_OVERRIDE")
-        key = [self.version, self.target.model, tf32, override, model]
-        built = cache(lambda: self._plan(model, tf32))
+        weights = [Path(path).parent / x for x in onnx_file.weight_files(path)] if path else []
+        key = [self.version, self.target.model, tf32, override, model, *weights]
+        built = cache(lambda: self._plan(model, tf32, path))
         folder = Path(self.target.cache_folder, "tensorrt")
         entry = file_cache.cached(folder, key, lambda to: (to / "plan").write_bytes(built()))
         if entry and not built.cache_info().currsize:
@@ -165,12 +166,13 @@ class Adapter:
             raise self._logger.failure("load its engine")
         return engine, False
 
-    def _plan(self, model: bytes, tf32: bool) -> Any:
+    def _plan(self, model: bytes, tf32: bool, path: str | None) -> Any:
         builder = trt.Builder(self._logger)
         # Strongly typed, so that the builder cannot choose another precision for speed.
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, self._logger)
-        if not parser.parse(model):
+        # As `parse_from_file` does, but of a graph whose shapes have been fixed.
+        if not (parser.parse(model, path) if path else parser.parse(model)):
             raise Unsupported(f"TensorRT cannot read this graph: {parser.get_error(0)}")
         config = builder.create_builder_config()
         (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
@@ -196,6 +198,6 @@ class Engine:
                 node.type.tensor_type.shape.dim, feeds[node.name].shape, strict=True
             ):
                 dim.dim_value = size
-        context, _ = self._adapter.load(model, tf32=False)
+        context, _ = self._adapter.load(model, tf32=False, path=variant.path)
         context.allocate([each.name for each in model.graph.output])
         return [context], {"compute_dtype": variant.dtype}

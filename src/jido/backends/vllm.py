@@ -18,6 +18,13 @@ from jido.backends.engine import LIKELIEST, Decoder, EngineOrder, ModelVariant, 
 from jido.dtypes import DTYPES, Array
 
 _BLOCK_TOKENS = 128
+_GROUPERS = (
+    ("vllm.v1.core.kv_cache_planning", "get_kv_cache_groups_from_builder"),  # From 0.33.
+    ("vllm.v1.core.kv_cache_utils", "get_kv_cache_groups"),
+)
+_MOST_OF_MEMORY = 0.92
+# What vLLM's libraries take before it looks at the free memory.
+_START_BYTES = 3 << 29
 
 
 def _replace_uuid_by_number() -> None:
@@ -48,25 +55,43 @@ def _nvml_index(uuid: str) -> int:
     return index.value
 
 
-def _count_blocks_by_group(sequences: int) -> None:
+def _blocks_of(group: Any, config: Any) -> int:
+    """The most that one sequence holds in a cache group."""
+    if hasattr(group, "max_allocated_blocks_per_request"):
+        return int(group.max_allocated_blocks_per_request(config))
+    spec = group.kv_cache_spec
+    return math.ceil(float(spec.max_memory_usage_bytes(config) / spec.page_size_bytes))
+
+
+def _count_blocks_by_group(sequences: int) -> list[int] | None:
     """Layers with a window or a recurrent state form cache groups, each with blocks of its own.
 
     vLLM knows the groups only once it has loaded the model, and has no setting for each group.
+    Returns a list that gains each count that is made, or None if there is no place to make them.
     """
-    from vllm.v1.core import kv_cache_utils
+    counts: list[int] = []
+    for module_name, name in _GROUPERS:
+        module = import_module(module_name) if find_spec(module_name) else None
+        if find_groups := getattr(module, name, None):
+            break
+    else:
+        return None
 
-    find_groups = getattr(kv_cache_utils, "get_kv_cache_groups", None)
-    if find_groups is None:
-        return  # An old release, which keeps the count for one group.
-
-    def grouping(config: Any, *arguments: Any, **keywords: Any) -> Any:
-        groups = find_groups(config, *arguments, **keywords)
-        specs = (group.kv_cache_spec for group in groups)
-        each = (math.ceil(x.max_memory_usage_bytes(config) / x.page_size_bytes) + 1 for x in specs)
-        config.cache_config.num_gpu_blocks_override = sequences * sum(each) + 1
+    def grouping(*arguments: Any, **keywords: Any) -> Any:
+        groups = find_groups(*arguments, **keywords)
+        config = next(x for x in (*arguments, *keywords.values()) if hasattr(x, "cache_config"))
+        counts.append(sequences * sum(_blocks_of(each, config) + 1 for each in groups) + 1)
+        config.cache_config.num_gpu_blocks_override = counts[-1]
         return groups
 
-    kv_cache_utils.get_kv_cache_groups = grouping
+    setattr(module, name, grouping)
+    return counts
+
+
+def _free_share(device: Any) -> float:
+    """vLLM starts only if its share of the whole memory is free, however little it will use."""
+    free, total = device.mem_get_info()
+    return float(min(max((free - _START_BYTES) / total, 0.01), _MOST_OF_MEMORY))
 
 
 class Engine:
@@ -88,7 +113,8 @@ class Engine:
             vllm.SamplingParams, temperature=0, ignore_eos=True, detokenize=False
         )
         blocks = order.most_sequences * (math.ceil(order.most_tokens / _BLOCK_TOKENS) + 1) + 1
-        _count_blocks_by_group(order.most_sequences)
+        counts = _count_blocks_by_group(order.most_sequences)
+        share = {"gpu_memory_utilization": _free_share(self._device)} if self._device else {}
         self._llm = vllm.LLM(
             order.file.path,
             dtype=DTYPES[order.dtype].spellings[0],
@@ -102,15 +128,21 @@ class Engine:
             enable_prefix_caching=False,
             # Left alone, it takes nearly all memory for its cache, whatever the work needs.
             block_size=_BLOCK_TOKENS,
-            num_gpu_blocks_override=blocks,
+            num_gpu_blocks_override=None if counts is None else blocks,
             enforce_eager=self._on_cpu,
             disable_log_stats=True,
+            **share,
         )
+        how, self._sized = "eager" if self._on_cpu else "compiled, with graphs", counts is not None
+        if counts is None:
+            how += ", with a cache of vLLM's own size"
+        elif not counts:
+            how += ", with a cache sized for one group of layers"
         self._numbers, self._order = count(), order
         self.facts: dict[str, Any] = {
             "version": vllm.__version__,
             "compute_dtype": order.target.computes_in(order.dtype),
-            "implementation": "eager" if self._on_cpu else "compiled, with graphs",
+            "implementation": how,
         }
 
     def decoder(self, variant: ModelVariant, given: Mapping[str, Array], steps: int) -> Decoder:
@@ -142,7 +174,8 @@ class Engine:
             raise BadOutput(f"it made {min(made.values(), default=0)} tokens, not {steps + 1}")
         if in_turns:
             raise Unsupported("vLLM ran the batch's sequences in turns; try a smaller --batch")
-        peak_bytes = module.max_memory_allocated() if module else None
+        # A cache of its own size fills the free memory, which says nothing of the model.
+        peak_bytes = module.max_memory_allocated() if module and self._sized else None
         return Reply(first_s - began_s, (ended_s - first_s) / steps, peak_bytes or None)
 
     def _likeliest(self, prompts: list[list[int]], steps: int) -> list[list[int]]:

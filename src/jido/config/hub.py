@@ -82,7 +82,7 @@ def fetch_model(repository: str, variant: str, with_code: bool) -> Path:
     with _hub(repository) as hub:
         if not variant and (folder := _weights(hub, repository, with_code)):
             return folder
-        names = sorted(hub.list_repo_files(repository))
+        names = sorted(_file_names(hub, repository))
         graphs = [name for name in names if name.lower().endswith(".onnx")]
         if chosen := choose(graphs, variant):
             return _onnx(hub, repository, chosen)
@@ -92,6 +92,22 @@ def fetch_model(repository: str, variant: str, with_code: bool) -> Path:
         if variant:
             return _gguf(hub, repository, variant, names)
     raise UsageError(f"{repository} has no PyTorch weights. For a GGUF, write {repository}:QUANT.")
+
+
+def _file_names(hub: Any, repository: str) -> list[str]:
+    """A repository's, or where the hub cannot be reached, those that were fetched from it."""
+    try:
+        return list(hub.list_repo_files(repository))
+    except (hub.errors.GatedRepoError, hub.errors.RepositoryNotFoundError):
+        raise
+    except Exception:
+        repositories = (
+            hub.scan_cache_dir().repos if Path(hub.constants.HF_HUB_CACHE).is_dir() else ()
+        )
+        own = (x for x in repositories if (x.repo_type, x.repo_id) == ("model", repository))
+        if (main := next((x.refs.get("main") for x in own), None)) is None:
+            raise
+        return [x.file_path.relative_to(main.snapshot_path).as_posix() for x in main.files]
 
 
 def _weights(hub: Any, repository: str, with_code: bool) -> Path | None:

@@ -51,8 +51,13 @@ class OnnxParser:
     def __init__(self, network, logger):
         self._network = network
 
-    def parse(self, model):
-        self._network.model = model
+    def parse(self, model, path=None):
+        """Weights in other files are found beside `path`. A message has a limit, as at 2 GB."""
+        if len(model) > int(os.environ.get("STANDIN_MESSAGE_BYTES", 1 << 31)):
+            raise ValueError("Message onnx.ModelProto exceeds maximum protobuf size")
+        whole = onnx.load_from_string(model)
+        onnx.load_external_data_for_model(whole, os.path.dirname(path or ""))
+        self._network.model = whole.SerializeToString()
         return True
 
 

@@ -19,10 +19,9 @@ def decoded(folder, sizes, rates, batch=1, device="cuda:0"):
     """`rates` are the steps a second of each mode."""
     point = {"model": "m", "prompt_tokens": 512, "new_tokens": 32, "batch": batch}
     same = {"op": "generate", "params": point, "dtype": "bf16", "device": device}
-    cases = [
-        case("pytorch", 1 / rate, None, mode=mode, case_id=f"generate/{mode}", **same)
-        for mode, rate in rates.items()
-    ]
+    cases = [case("pytorch", 1 / rate, None, mode=mode, **same) for mode, rate in rates.items()]
+    for each in cases:
+        each.case_id += f"/{each.mode}"
     geometry = read_config(config(folder, sizes))
     models = [ModelFacts(name="m", format="transformers", size_bytes=1, geometry=geometry)]
     machine = jido.scan(replay=h100(folder)).machine

@@ -44,7 +44,8 @@ def probe(path, variants):
     server, target = ModelServer(), {"device": "cuda", "threads": 1, "native_dtypes": None}
     target["mode"] = "eager"
     order = {"file": {"path": path, "format": "transformers"}, "dtype": "", "shared": True}
-    server.open(Message("open", {"engine": ".torch_generation", "order": {**order, "target": target}}))
+    order["target"] = target
+    server.open(Message("open", {"engine": ".torch_generation", "order": order}))
     found = {}
     for dtype, mode, batch in variants:
         key, variant = f"{dtype} {mode} {batch}", {"path": "", "threads": 1}

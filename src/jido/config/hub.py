@@ -101,9 +101,8 @@ def _file_names(hub: Any, repository: str) -> list[str]:
     except (hub.errors.GatedRepoError, hub.errors.RepositoryNotFoundError):
         raise
     except Exception:
-        repositories = (
-            hub.scan_cache_dir().repos if Path(hub.constants.HF_HUB_CACHE).is_dir() else ()
-        )
+        has_cache = Path(hub.constants.HF_HUB_CACHE).is_dir()
+        repositories = hub.scan_cache_dir().repos if has_cache else ()
         own = (x for x in repositories if (x.repo_type, x.repo_id) == ("model", repository))
         if (main := next((x.refs.get("main") for x in own), None)) is None:
             raise

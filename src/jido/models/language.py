@@ -154,13 +154,13 @@ class Generation:
         )
         key = engine.source, *params(engine, self.point).values()
         # An engine that agrees with itself in another dtype or process has shown nothing.
-        others = [x for (at, by), x in self.known.items() if at == key and by != engine.who.backend]
+        others = [x for (at, by), x in self.known.items() if at == key and by != engine.who.label]
         if "unchecked" in checked:
             if others:
                 _hold_to_likeliest(own, others[0])
             else:
                 notices = [_unchecked(f"{checked['unchecked']}, and no other engine ran before it")]
-        self.known.setdefault((key, engine.who.backend), own)
+        self.known.setdefault((key, engine.who.label), own)
         return notices
 
     def _judge(self, loss: Loss, usual: float | None) -> list[Notice]:

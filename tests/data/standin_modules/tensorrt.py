@@ -53,7 +53,7 @@ class OnnxParser:
 
     def parse(self, model, path=None):
         """Weights in other files are found beside `path`. A message has a limit, as at 2 GB."""
-        if len(model) > int(os.environ.get("STANDIN_MESSAGE_BYTES", 1 << 31)):
+        if len(model) > int(os.environ.get("STANDIN_MESSAGE_BYTES", "2147483647")):
             raise ValueError("Message onnx.ModelProto exceeds maximum protobuf size")
         whole = onnx.load_from_string(model)
         onnx.load_external_data_for_model(whole, os.path.dirname(path or ""))

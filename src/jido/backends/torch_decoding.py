@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from jido.backends.adapter import BadOutput, Unsupported
+from jido.backends.adapter import BadOutput, Launch, Unsupported
 from jido.backends.torch_device import captured_model
 
 Watcher = Callable[[Any], Any]
@@ -101,7 +101,7 @@ class StaticLoop:
             step(model)
         if moved := [key for key, now in _python_state(cache).items() if before.get(key) != now]:
             raise Unsupported(f"its cache is not static: Python changes {moved[0][1]} in each step")
-        self._step = partial(step, model)
+        self._step: Launch = partial(step, model)
         if compiled:
             torch._dynamo.config.cache_size_limit = 256
             self._step = partial(step, torch.compile(model.forward, fullgraph=True, dynamic=False))

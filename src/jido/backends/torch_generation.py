@@ -86,7 +86,7 @@ class Engine:
         @torch.inference_mode()  # type: ignore[untyped-decorator]
         def prompt() -> None:
             found = model(tokens, use_cache=True, **last)
-            state.update({name: found[name]} if name in found else {})
+            state.update({name: found[name]} if name and name in found else {})
 
         @torch.inference_mode()  # type: ignore[untyped-decorator]
         def decode() -> None:

@@ -23,7 +23,7 @@ def forced_logits(model: Any, loop: Loop, given: Mapping[str, Any], steps: int) 
     prompt = given[name]
     rows = sorted({0, len(prompt) - 1})
     positions = sorted({steps * n // (_MOST_POSITIONS - 1) for n in range(_MOST_POSITIONS)})
-    draws, forced, kept = torch.Generator().manual_seed(0), [], []
+    draws, forced, kept = torch.Generator().manual_seed(0), list[Any](), list[Any]()
 
     def force(logits: Any) -> Any:
         if len(forced) in positions:

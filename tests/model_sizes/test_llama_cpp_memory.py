@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
+from jido.analysis.footprint import Usage, as_stored, cache_bytes
 from jido.model_sizes.geometry import read_gguf
-from jido.recommend.footprint import Usage, as_stored, cache_bytes
 from tests.support.tiny_models import write_layout
 
 W, INNER, CONTEXT = 256, 512, 16384

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from jido.analysis import footprint
 from jido.errors import UsageError
 from jido.hardware.environments import MANIFEST, python_in
 from jido.model_sizes.geometry import read_config, read_gguf
-from jido.recommend import footprint
 from tests.support.advised import (
     DEEPSEEK_V3,
     GIB,

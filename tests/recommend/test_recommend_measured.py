@@ -6,8 +6,8 @@ from datetime import timedelta
 import pytest
 
 import jido
+from jido.analysis.footprint import as_gguf
 from jido.model_sizes.geometry import read_config, read_gguf
-from jido.recommend.footprint import as_gguf
 from jido.schema import store
 from jido.schema.model import ModelFacts, Quality
 from jido.schema.record import Notice

@@ -5,9 +5,9 @@ from statistics import median
 
 import pytest
 
+from jido.analysis.footprint import Usage, Weights
 from jido.harness.placement import CPU, Placement
 from jido.recommend import paces, speed
-from jido.recommend.footprint import Usage, Weights
 from jido.schema.geometry import Geometry
 from jido.schema.machine import Cpu
 from tests.support.advised import LLAMA_2_7B, ask, config, h100, option, refitted

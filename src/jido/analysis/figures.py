@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from jido.analysis import methods
 from jido.analysis.rates import operation_of
 from jido.analysis.scoring.score import gather
-from jido.schema.result import Case, Result
+from jido.schema.result import Case, Result, label
 
 MOST_FIGURES = 64
 
@@ -77,11 +77,12 @@ def _measured(result: Result) -> Iterator[tuple[str | None, str, float]]:
             sizes = " ".join(
                 f"{k}={v}" for k, v in case.params.items() if k not in ("model", "provider")
             )
-            title = f"{case.params['model']} {case.dtype} on {case.backend}, {case.op} {sizes}"
+            engine = label(case.backend, None, case.mode)
+            title = f"{case.params['model']} {case.dtype} on {engine}, {case.op} {sizes}"
             yield from (
                 (case.device, f"{title}, {m.unit}", m.value)
                 for m in case.metrics
-                if m.higher_is_better
+                if m.higher_is_better and m.unit != "%"
             )
 
 

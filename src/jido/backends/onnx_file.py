@@ -59,8 +59,14 @@ def weight_files(path: str) -> list[str]:
     return _weight_files(onnx.load(path, load_external_data=False).graph)
 
 
+def _tensors(graph: Any) -> Iterator[Any]:
+    yield from graph.initializer
+    for each in (each for node in graph.node for each in node.attribute):
+        yield from _tensors(each.g) if each.HasField("g") else [each.t]
+
+
 def _weight_files(graph: Any) -> list[str]:
-    entries = (entry for each in graph.initializer for entry in each.external_data)
+    entries = (entry for each in _tensors(graph) for entry in each.external_data)
     return sorted({entry.value for entry in entries if entry.key == "location"})
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from jido.recommend.footprint import Usage, cache_bytes, read_bytes, whole_bytes, working_bytes
+from jido.analysis.footprint import Usage, cache_bytes, read_bytes, whole_bytes, working_bytes
 from jido.recommend.target import GIB, GpuPool, Room
 from jido.schema.recommendation import Where
 

@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
-from jido.recommend import fitting, footprint
+from jido.analysis import footprint
+from jido.recommend import fitting
 from jido.recommend.estimates import FEEDING_THREADS
 from jido.recommend.options import Setting
 from jido.recommend.subject import Subject

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jido import tables
+from jido.analysis import footprint
+from jido.analysis.footprint import Usage, Weights
 from jido.dtypes import DTYPES
-from jido.recommend import fitting, footprint, speed, trials
-from jido.recommend.footprint import Usage, Weights
+from jido.recommend import fitting, speed, trials
 from jido.recommend.speed import DevicePace
 from jido.recommend.subject import Subject
 from jido.recommend.target import Hardware, Room

@@ -8,12 +8,12 @@ from typing import Any
 from jido import tables
 from jido.analysis.comparison.compare import contended
 from jido.analysis.comparison.ranking import Row
+from jido.analysis.footprint import Usage, attended, engine_facts, read_bytes
 from jido.analysis.shares import memory_gbs
 from jido.harness.placement import Placement
 from jido.recommend import estimates, paces, trials
 from jido.recommend.evidence import cite
 from jido.recommend.fitting import Fit
-from jido.recommend.footprint import Usage, attended, engine_facts, read_bytes
 from jido.recommend.trials import ModelTrial
 from jido.schema.device import Device
 from jido.schema.machine import Cpu

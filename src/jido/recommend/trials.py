@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jido.analysis import footprint
 from jido.analysis.comparison.ranking import Row
-from jido.recommend import footprint
-from jido.recommend.footprint import Usage
+from jido.analysis.decoding import usage_of
+from jido.analysis.footprint import Usage
 from jido.schema.model import Quality
 from jido.schema.recommendation import Basis
 
@@ -37,28 +38,16 @@ class ModelTrial:
         return self.is_of(load) and near and (self.load.batch, 16) == (load.batch, load.kv_bits)
 
 
-def _load(row: Row) -> Usage | None:
-    case = row.case
-    named = (each for each in row.result.models if each.name == case.params.get("model"))
-    model = next((each.geometry for each in named), None)
-    counts = [case.params.get(name) for name in ("prompt_tokens", "new_tokens", "batch")]
-    sizes = [each for each in counts if isinstance(each, int) and 0 < each < 1 << 31]
-    if model is None or len(sizes) < len(counts) or case.backend not in footprint.ENGINES:
-        return None
-    if model.tensor_bytes:
-        weights = footprint.as_stored(model)
-    else:
-        weights = footprint.as_published(model) or footprint.as_dtype(model, case.dtype or "")
-    return Usage(case.backend, model, weights, sizes[0] + sizes[1] + 1, sizes[2])
-
-
 def read_trials(rows: Sequence[Row]) -> list[ModelTrial]:
     def point(row: Row) -> tuple[object, ...]:
         case = row.case
         return row.result.run_id, case.label, case.dtype, str(sorted(case.params.items()))
 
     prompts = {point(row): row for row in rows if row.case.op == "prompt" and row.ok}
-    loads = ((row, _load(row)) for row in rows if row.case.op == "generate")
+    own = (x for x in rows if x.case.op == "generate" and x.case.backend in footprint.ENGINES)
+    # The advice is for transformers as it comes, which a graph can outrun several times.
+    steps = (row for row in own if row.case.mode in (None, "eager"))
+    loads = ((row, usage_of(row.case, row.result)) for row in steps)
     return [ModelTrial(row, prompts.get(point(row)), load) for row, load in loads if load]
 
 

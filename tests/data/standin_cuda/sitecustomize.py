@@ -13,6 +13,7 @@ import os
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib.machinery import PathFinder
 from types import SimpleNamespace
 
@@ -108,11 +109,16 @@ def _on_torch(torch):
         graph=cuda_graphs.capturing,
         is_current_stream_capturing=lambda: bool(cuda_graphs.CAPTURING),
         get_rng_state=lambda: torch.zeros(1),
+        get_device_capability=lambda device=None: (9, 0),
+        set_rng_state=lambda state: None,
         **dict.fromkeys(("max_memory_allocated", "memory_allocated", "memory_reserved"), int),
         **dict.fromkeys(("reset_peak_memory_stats", "empty_cache"), lambda: None),
     )
-    torch.version.cuda, torch.Tensor.is_cuda = "13.0", True
+    torch.version.cuda, torch.Tensor.is_cuda = "13.0", property(lambda tensor: True)
     torch.Generator = type("Generator", (generator,), {"__new__": lambda *_: generator()})
+    os.environ["TORCHINDUCTOR_TRITON_DISABLE_DEVICE_DETECTION"] = "1"
+    # Dynamo traces and guards as ever. Inductor would write kernels for a GPU that is not there.
+    torch.compile = partial(torch.compile, backend="eager")
     OnCpu().__enter__()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 
-from jido.analysis import rates, shares, stats
+from jido.analysis import decoding, rates, shares, stats
 from jido.analysis.comparison.compare import within_run
 from jido.analysis.comparison.ranking import task_in_run, where_wrong
 from jido.analysis.disqualification import why_disqualified
@@ -21,6 +21,7 @@ def derive_cases(result: Result) -> None:
     for case in result.results:
         case.timing, case.clock_timing = map(_summarized, (case.timing, case.clock_timing))
         derive_figures(case, result.machine, result.ceilings_for(case.threads))
+        case.metrics += decoding.share_of_limit(case, result)
 
 
 def _summarized(timing: Timing | None) -> Timing | None:

@@ -46,7 +46,9 @@ def load(file: ModelFile, dtype: Any) -> TorchModel:
     torch_modules.seed(0)  # A checkpoint may lack some weights, which every process must share.
     loader = {"transformers": _of_transformers, "timm": _of_timm, "module": _of_file}[file.format]
     model = loader(file, dtype)
-    model.module.eval().requires_grad_(False)
+    model.module.eval()
+    if not file.loss:  # In training, a file's frozen weights stay frozen.
+        model.module.requires_grad_(False)
     return model
 
 
@@ -105,6 +107,7 @@ def _of_transformers(file: ModelFile, dtype: Any) -> TorchModel:
         network = kind.from_pretrained(file.path, dtype=dtype, **where)
     facts: dict[str, Any] = {"usual": {}, "task": type(network).__name__}
     facts["generates"] = bool(config.is_encoder_decoder and network.can_generate())
+    facts["is_causal"] = file.loss == "next_token"
     inputs = list(_transformers_inputs(network, file, facts))
     module = _ByKeyword(network, [each["name"] for each in inputs], file.pooled)
     facts["loader"], facts["options"] = kind.__name__, module.options
@@ -131,6 +134,8 @@ def _transformers_inputs(network: Any, file: ModelFile, facts: dict[str, Any]) -
             yield _input("attention_mask", "int64", "sequence_length")
         if "token_type_ids" in takes and getattr(text, "type_vocab_size", 0) > 1:
             yield _input("token_type_ids", "int64", "sequence_length")
+    if facts["is_causal"]:  # One that also sees images learns from text alone too.
+        return
     if main == "pixel_values" or both:
         usual["height"], usual["width"] = preprocess.image_size(file, vision)
         channels = getattr(vision, "num_channels", 3)
@@ -147,6 +152,12 @@ def _transformers_inputs(network: Any, file: ModelFile, facts: dict[str, Any]) -
     elif main != "input_ids":
         raise Unsupported(f"jido cannot tell the shape of its {main}. Wrap it in a Python file")
     if "decoder_input_ids" in takes and (facts["generates"] or network.base_model is network):
+        if file.loss:  # A decoder learns a whole text at once.
+            longest = facts.setdefault("longest", getattr(config, "max_target_positions", None))
+            usual.setdefault("sequence_length", min(longest or _USUAL_TOKENS, _USUAL_TOKENS))
+            words = getattr(config, "decoder", text).vocab_size
+            yield _input("decoder_input_ids", "int64", "sequence_length", below=words)
+            return
         starts = (getattr(each, "decoder_start_token_id", None) for each in (config, text))
         start = next((each for each in starts if each is not None), 0)
         yield _input("decoder_input_ids", "int64", 1, fill=start)

@@ -4,12 +4,15 @@ A model comes without labels, so its targets are drawn, the same way in every pr
 """
 
 import math
+import pickle
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -54,9 +57,16 @@ def _term(output: Any, target: Any) -> Any:
     return functional.cross_entropy(output.float().flatten(0, -2), target.flatten())
 
 
-def _loss(module: Any, tensors: Sequence[Any], targets: dict[int, Any]) -> Any:
-    outputs = module(*tensors)
+def _total(outputs: Sequence[Any], targets: dict[int, Any]) -> Any:
     return sum(_term(outputs[at], target) for at, target in targets.items())
+
+
+def _loss(module: Any, tensors: Sequence[Any], targets: dict[int, Any]) -> Any:
+    return _total(module(*tensors), targets)
+
+
+def _random_state() -> bytes:
+    return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,9 @@ class Loss:
     targets: dict[int, Any]
     """By the position of their outputs."""
     changes_inputs: bool
+    first_value: float
+    is_random: bool
+    """Its first pass drew random numbers on the host."""
 
     @classmethod
     def of(cls, model: TorchModel, tensors: Sequence[Any], copies: int = 1) -> "Loss":
@@ -78,8 +91,10 @@ class Loss:
             # A compiled model cannot see that a mask is empty, and would give up flash attention.
             named["attention_mask"] = None
         given = [x if x is None else x.clone() for x in named.values()]
+        before = _random_state()
         with torch.no_grad():
             outputs = model.module(*given)
+        is_random = before != _random_state()
         names = getattr(model.module, "output_names", None) or [""] * len(outputs)
         floats = {at: x for at, x in enumerate(outputs) if x.is_floating_point()}
         scalars = {at: x for at, x in floats.items() if not x.ndim}
@@ -92,12 +107,13 @@ class Loss:
             trained = (scalars or floats).items()
             targets = {at: _drawn_target(names[at], x, copies, chance) for at, x in trained}
         changes = not model.library and any(each._version for each in given)
-        return cls(partial(_loss, model.module), list(named.values()), targets, changes)
+        function, value = partial(_loss, model.module), float(_total(outputs, targets))
+        return cls(function, list(named.values()), targets, changes, value, is_random)
 
     def __call__(self) -> Any:
         tensors = [x.clone() for x in self.tensors] if self.changes_inputs else self.tensors
         loss = self.function(tensors, self.targets)
-        if torch.is_grad_enabled() and not loss.requires_grad:
+        if not loss.requires_grad:
             raise Unsupported("no output of it has a gradient")
         return loss
 

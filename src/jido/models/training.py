@@ -7,7 +7,6 @@ from itertools import groupby
 from typing import Any
 
 from jido.analysis.derive.training import MOST_ERROR
-from jido.dtypes import DTYPES
 from jido.errors import UsageError
 from jido.hardware.resources import free_bytes
 from jido.harness.cases import Observed, build_case
@@ -25,7 +24,6 @@ from jido.models.measurer import load, require_a_measurement, scheduler_for
 from jido.models.options import thread_counts
 from jido.models.original import Original
 from jido.models.sources import Source
-from jido.ops.check import Judgement
 from jido.schema.machine import Scan
 from jido.schema.model import Quality
 from jido.schema.record import Notice
@@ -33,9 +31,9 @@ from jido.schema.result import Case, Result, Work
 from jido.schema.settings import Settings
 from jido.timing.blocks import Block
 from jido.wire import Message
+from jido.worker.deviation import Loss
 
 _ALLOWANCE_S, _PATIENCE_S, _FIRST_GUESS_S = 3.0, 2.0, 40.0
-_OVER_SENSITIVITY = 4
 _MOST_BLOCKS_SKIPPED = 4
 # A step reads the weights twice, and writes their gradients. Then the optimizer has its turn.
 _WEIGHT_PASSES = {"adamw": 3 + 7, "sgd": 3 + 3}
@@ -120,7 +118,7 @@ class Step(Forward):
         """Before its worker starts, so that the two do not need their memory at once."""
         self.make_file()
         try:
-            self.reference = self.original.ask(self.point, "train", dtype=self.engine.dtype)
+            self.reference = self.original.ask(self.point, "train")
         except Failure as failure:
             if failure.status not in ("out_of_memory", "timeout"):
                 raise
@@ -147,9 +145,8 @@ class Step(Forward):
         }
         reply = worker.ask(Message("gradients", order), LOAD_LIMIT_S).fields
         found.compile_s = (found.compile_s or 0.0) + reply["took_s"]
-        off = original.ask(
-            self.point, "judge_gradients", key=known.get("key"), offer=reply["offer"]
-        )
+        given = {"key": known.get("key"), "offer": reply["offer"], "dtype": self.engine.dtype}
+        off = original.ask(self.point, "judge_gradients", **given)
         if "fault" in off:
             raise Failure("incorrect", off["fault"])
         if not known:
@@ -158,16 +155,15 @@ class Step(Forward):
             found.notices.append(_unchecked("The model draws random numbers even without dropout"))
             return
         dtype, error = self.engine.dtype, off["relative"]
-        most = max(DTYPES[dtype].model_tolerance or 0, _OVER_SENSITIVITY * known["sensitivity"])
-        if error > most:
-            found.judgement = Judgement(error, off["max_abs"])
-            fault = f"it differs by {error:.1e} from the reference; {dtype} allows {most:.1e}"
+        loss = Loss(known["samples"], None, error, off["max_abs"])
+        if fault := (judgement := loss.judgement(dtype, off["most"])).fault:
+            found.judgement = judgement
             raise Failure("incorrect", fault)
         if error > MOST_ERROR:
             why = f"Rounding to {dtype} alone moves this model's gradients too far to judge them"
             found.notices.append(_unchecked(why))
             return
-        found.judgement = Judgement(error, off["max_abs"])
+        found.judgement = judgement
         name, kind = original.source.facts.name, original.input_kind
         found.quality = Quality(against=name, inputs=kind, samples=known["samples"])
 

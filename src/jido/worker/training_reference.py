@@ -29,7 +29,8 @@ from jido.worker.feeds import Feeds
 from jido.worker.model_reference import Fields, ModelWorkload, Point
 
 _SAMPLES, _SAMPLES_FOR_BATCH_NORM = 2, 8
-_LONG_TEXT = 256
+_LONG_TEXT, _MANY_WEIGHTS = 256, 3e8
+_OVER_SENSITIVITY = 4
 _LEAST_ROUNDING = 2.0**-20  # An fp32 sum is off by several of its last bits.
 _HEAVY = re.compile(r"mm|conv|rnn|lstm|attention|linear")
 
@@ -107,15 +108,18 @@ def distance(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> Fields:
 class _Pass:
     """One backward pass in fp32."""
 
+    loss: Loss
     gradients: Feeds
     facts: Fields
     sensitivity: dict[str, float] = field(default_factory=dict)
+    """How far rounding to each dtype moves its gradients."""
 
 
 class TrainingWorkload(ModelWorkload):
     def __init__(self, file: ModelFile) -> None:
         super().__init__(file)
         self._passes: dict[str, _Pass] = {}
+        self._repeatable: dict[str, bool] = {}
         self._samples_offer = Offers()
 
     @property
@@ -127,28 +131,28 @@ class TrainingWorkload(ModelWorkload):
         tensors = self._model.tensors(batch, torch.float32)
         return Loss.of(self._model, [torch_losses.repeated(x, copies) for x in tensors], copies)
 
-    def _is_random(self, loss: Loss) -> bool:
-        before = torch.get_rng_state()
-        first, second = loss(), loss()
-        return not (torch.equal(before, torch.get_rng_state()) and first.isclose(second, 1e-4))
+    def _can_repeat(self, part: Point) -> bool:
+        """A loss may also be a sum, or compare the samples with each other."""
+        with torch_losses.training_mode(self._model.network, without_dropout=True):
+            try:
+                once, twice = (self._loss(self._batch(part), copies) for copies in (1, 2))
+            except (RuntimeError, ValueError, IndexError):
+                return False
+        return once.is_random or math.isclose(once.first_value, twice.first_value, rel_tol=1e-4)
 
     def _part_of(self, point: Point) -> tuple[Point, int]:
         """The sizes of a few samples, and how many copies of them stand for the whole batch."""
         size, network = point.get("batch", 1), self._model.network
-        most = 1 if point.get("sequence_length", 0) > _LONG_TEXT else _SAMPLES
+        is_large = sum(each.numel() for each in network.parameters()) > _MANY_WEIGHTS
+        most = 1 if is_large or point.get("sequence_length", 0) > _LONG_TEXT else _SAMPLES
         if any(isinstance(each, torch_losses.BATCH_NORM) for each in network.modules()):
             most = _SAMPLES_FOR_BATCH_NORM
         count = max(each for each in range(1, most + 1) if not size % each)
-        part = {**point, "batch": count}
-        if count < size:
-            with torch_losses.training_mode(network, without_dropout=True):
-                try:  # A loss may be a sum, or compare the samples with each other.
-                    once, twice = (self._loss(self._batch(part), n)() for n in (1, 2))
-                except (RuntimeError, ValueError, IndexError):
-                    return point, 1
-                if once.isclose(twice, 1e-4) or self._is_random(self._loss(self._batch(part))):
-                    return part, size // count
-        return point, 1
+        if count == size:
+            return point, 1
+        if (key := str(part := {**point, "batch": count})) not in self._repeatable:
+            self._repeatable[key] = self._file.loss == "next_token" or self._can_repeat(part)
+        return (part, size // count) if self._repeatable[key] else (point, 1)
 
     def _gradients(self, loss: Loss) -> Feeds:
         with torch.enable_grad():
@@ -166,10 +170,9 @@ class TrainingWorkload(ModelWorkload):
             return tensor.detach()
 
         with torch_losses.training_mode(network):
-            has_dropout = self._is_random(self._loss(batch))
+            has_dropout = (loss := self._loss(batch)).is_random
         with torch_losses.training_mode(network, has_dropout):
-            loss = self._loss(batch)
-            is_random = has_dropout and self._is_random(loss)
+            loss = self._loss(batch) if has_dropout else loss
             with (
                 torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
                 _Uncounted() as uncounted,
@@ -180,44 +183,51 @@ class TrainingWorkload(ModelWorkload):
             saved.pop(weight.untyped_storage().data_ptr(), None)
         facts = {
             "has_dropout": has_dropout,
-            "is_random": is_random,
+            "is_random": loss.is_random,
             "flops": 0 if uncounted.seen else counter.get_total_flops(),
             "saved_bytes": sum(saved.values()),
             "trained_bytes": sum(each.nbytes for each in trained),
         }
-        return _Pass(gradients, facts)
+        if fault := distance(gradients, gradients).get("fault"):
+            raise Unsupported(f"even in fp32, {fault}")
+        return _Pass(loss, gradients, facts)
 
-    def train(self, point: Point, dtype: str) -> Fields:
-        """What a worker needs for its check, and what the whole batch takes.
-
-        `sensitivity` is how far rounding to `dtype` moves this model's gradients.
-        """
+    def train(self, point: Point) -> Fields:
+        """What a worker needs for its check, and what the whole batch takes."""
         with torch_modules.WithoutCuda():
             part, copies = self._part_of(point)
             batch, key = self._batch(part), str(part)
             if key not in self._passes:
                 self._passes[key] = self._answered(batch)
-            own, network = self._passes[key], self._model.network
-            if fault := distance(own.gradients, own.gradients).get("fault"):
-                raise Unsupported(f"even in fp32, {fault}")
-            if dtype not in own.sensitivity:
-                with torch_losses.training_mode(network, own.facts["has_dropout"]):
-                    loss = self._loss(batch)
-                    with _rounding(network, dtype):
-                        moved = distance(self._gradients(loss), own.gradients)
-                own.sensitivity[dtype] = moved.get("relative", 1.0)
         memory.return_freed_memory()
+        facts = self._passes[key].facts
         return {
-            **own.facts,
-            **{name: copies * own.facts[name] for name in ("flops", "saved_bytes")},
-            "sensitivity": own.sensitivity[dtype],
+            **facts,
+            **{name: copies * facts[name] for name in ("flops", "saved_bytes")},
             "samples": feeds.batch_size(self._inputs, part) or 1,
             "copies": copies,
             "key": key,
             "offer": self._samples_offer.make(batch),
         }
 
-    def judge_gradients(self, point: Point, key: str | None, offer: Handle) -> Fields:
-        """Without the `key` of a pass, only that they are finite."""
-        found = taken(offer)
-        return distance(found, self._passes[key].gradients if key else found)
+    def judge_gradients(self, point: Point, key: str | None, offer: Handle, dtype: str) -> Fields:
+        """Their `distance`, and the `most` that is right. With no `key` of a pass, only a fault.
+
+        Batch norms and ReLUs can magnify rounding, so such a model is allowed more.
+        """
+        found, own = taken(offer), self._passes.get(key or "")
+        off = distance(found, own.gradients if own else found)
+        most = DTYPES[dtype].model_tolerance or 0.0
+        if own and off.get("relative", 0) > most and not own.loss.is_random:
+            if dtype not in own.sensitivity:
+                network = self._model.network
+                with (
+                    torch_modules.WithoutCuda(),
+                    torch_losses.training_mode(network, own.facts["has_dropout"]),
+                    _rounding(network, dtype),
+                ):
+                    moved = distance(self._gradients(own.loss), own.gradients)
+                own.sensitivity[dtype] = moved.get("relative", 1.0)
+                memory.return_freed_memory()
+            most = max(most, _OVER_SENSITIVITY * own.sensitivity[dtype])
+        return {**off, "most": most}

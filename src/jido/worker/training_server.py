@@ -32,6 +32,7 @@ class TrainingServer(ModelServer):
         reply = super().bind(request)
         # A GPU's peak so far has the workspaces that cuDNN and the compiler only tried.
         if accelerator := self.graph.adapter.accelerator:
+            reply.fields["peak_bytes"] = accelerator.allocator.used_bytes() or None
             accelerator.allocator.reset_peak()
         return reply
 

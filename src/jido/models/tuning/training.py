@@ -33,30 +33,34 @@ def _rounded(batch: float) -> int:
 
 
 def next_batch(
-    peaks: Mapping[int, float], limit: float, guess_per_sample: float, most: int
+    peaks: Mapping[int, float], limit: float, most: int, sample_bytes: float, gradient_bytes: float
 ) -> int | None:
     """The batch to try next, if one is worth it. A trial that ran out has an infinite peak.
 
-    Memory is flat while the gradients set the peak, and then grows in a line. So the second
-    trial goes only half of the way, to get on that line, and the others follow it to the limit.
+    Memory is flat while the gradients set the peak. Then activations do, which are held before
+    the gradients are, and it grows in a line. So the second trial goes half of the way by a guess
+    at `sample_bytes`, to get on that line, and the others follow the line to the limit.
     """
     low = max((batch for batch, peak in peaks.items() if peak <= limit), default=0)
     high = min((batch for batch in peaks if batch > low), default=most + 1)
     if not low:
         return 1 if high > 1 else None
-    left = _AIM * limit - peaks[low]
-    others = [batch for batch, peak in peaks.items() if batch != low and peak < math.inf]
-    slope = 2 * guess_per_sample
-    if others:
-        other = high if high in others else max(others)
-        slope = (peaks[other] - peaks[low]) / (other - low)
-        if other < low and peaks[low] < 1.25 * peaks[other]:  # It may still be the flat part.
-            slope = max(slope, guess_per_sample / 2)
-    aim = low + left / slope if slope > 0 else math.inf
-    if high in peaks and (aim >= high or (peaks[high] == math.inf and not others)):
-        aim = (low + high) / 2
-    elif not others and left > 0:
+    first, *later = sorted(batch for batch, peak in peaks.items() if peak < math.inf)
+    start = peaks[first] - gradient_bytes  # The line begins no lower.
+    on_line = [x for x in later if peaks[x] > peaks[first] + gradient_bytes / 4]
+    if not later:
+        aim = low + (limit - start) / (2 * sample_bytes)
+    elif not on_line and high not in later:
+        aim = 3 * low  # Even a trial that is too large shows the line.
+    else:
+        b = high if high in later else low
+        a = max((each for each in on_line if each < b), default=first)
+        slope = max(peaks[b] - (start if a == first else peaks[a]), 1e-3 * limit) / (b - a)
+        aim = b + (_AIM * limit - peaks[b]) / slope
+    if not on_line:
         aim = max(aim, low + 1)
+    if high in peaks and aim >= high:
+        aim = math.sqrt(low * high)
     batch = _rounded(min(aim, most))
     return batch if low < batch < high else None
 
@@ -82,8 +86,8 @@ class TrainingSearch:
         alike = engines_for(original, placement, result.settings, found, own)
         self._engines = [engine for each in alike for engine in each]
         self._notices: dict[str, str] = {}
-        self._per_sample = 0.0
-        """The bytes that the reference keeps of one sample for its backward pass."""
+        self._guesses = room_bytes(placement) / 64, 0.0
+        """The bytes of one sample's activations, and of the gradients, in the reference."""
 
     def require_a_measurement(self) -> None:
         require_a_measurement(self.result.results)
@@ -118,9 +122,9 @@ class TrainingSearch:
             batch, cases = point.get("batch", 1), trainer.time([step])
             trainer.session.save()
             if not cases or cases[0].status not in ("ok", "out_of_memory"):
-                if peaks:
+                if peaks and self._searches:
                     self._stopped("A larger batch failed for another cause than memory")
-                return
+                continue
             case = cases[0]
             if case.timing and not case.peak_memory_bytes:
                 self._stopped("The peak of memory cannot be read here")
@@ -130,7 +134,7 @@ class TrainingSearch:
                 waiting = []  # Larger ones would run out too.
             if self._searches and len(peaks) < MOST_TRIALS:
                 if saved := step.reference.get("saved_bytes"):
-                    self._per_sample = saved / batch
+                    self._guesses = saved / batch, step.reference["trained_bytes"]
                 left_s = ends_s - trainer.session.elapsed_s
                 waiting = list(self._next(engine, peaks, room, left_s))
 
@@ -139,8 +143,7 @@ class TrainingSearch:
     ) -> Iterator[Params]:
         first, limit = self._points[0], USABLE_SHARE * room
         elements = feeds.elements(self._original.inputs, {**first, "batch": 1})
-        guess = self._per_sample or limit / 64
-        wanted = next_batch(peaks, limit, guess, 1 << 40)
+        wanted = next_batch(peaks, limit, 1 << 40, *self._guesses)
         bounds = {
             "A larger batch has more inputs than jido takes": min(
                 _MOST_BATCH, feeds.MAX_ELEMENTS // elements
@@ -150,7 +153,7 @@ class TrainingSearch:
         why, most = min(bounds.items(), key=lambda item: item[1])
         if wanted and wanted > most:
             self._stopped(why)
-        if batch := next_batch(peaks, limit, guess, most):
+        if batch := next_batch(peaks, limit, most, *self._guesses):
             yield {**first, "batch": batch}
 
     def _time_bounds(

@@ -34,12 +34,12 @@ def sections(result: Result, brief: bool) -> Iterator[Section]:
         blocks: list[Block] = [_table(cases, result.tuning)]
         if number == len(tables):
             blocks += [Note(text, "dim") for text in _key(result.results)]
-            blocks += legend(result)
+            blocks += (x for x in legend(result) if not x.text.startswith("Limit"))  # Not shown.
         yield Section(f"{name}, training, on {view.device_title(result, device) or 'cpu'}", blocks)
 
 
 def _key(cases: Sequence[Case]) -> Iterator[str]:
-    has_share = any(case.peak_share_pct for case in cases)
+    has_share = any(case.peak_share_pct is not None for case in cases)
     yield units.words(_STEP, any(case.tflops for case in cases) and _FLOPS, has_share and _SHARE)
     places = {case.device == "cpu" for case in cases if case.peak_memory_bytes}
     yield from (_MEMORY[each] for each in sorted(places))
@@ -86,7 +86,7 @@ def _row(case: Case, standing: str) -> list[Cell | str]:
         units.duration(case.timing.median_s),
         units.margin(case.timing.median_s, case.timing.ci95_s),
         *(units.three_digits(each) if each else "" for each in rates),
-        units.share(case.peak_share_pct / 100) if case.peak_share_pct else "",
+        "" if case.peak_share_pct is None else units.share(case.peak_share_pct / 100),
         units.size(case.peak_memory_bytes),
         Cell("unchecked", "warn") if error is None else models.error_text(error),
         speedup_cell(case),
@@ -115,7 +115,7 @@ def _setup(candidate: Candidate, figure: str) -> str:
 
 def _answer(tuning: Tuning) -> list[Note]:
     choice, largest, room = tuning.choice, tuning.largest, tuning.memory_bytes or 0
-    within = f"{units.size(round(USABLE_SHARE * room))}"
+    within = units.size(round(USABLE_SHARE * room))
     headroom = f"A batch fits if its peak is within {within}, which is {USABLE_SHARE:.0%} of the "
     key = Note(f"{headroom}{units.size(room)} that it may use.", "dim")
     if choice is None:

@@ -106,7 +106,7 @@ class Loss:
             chance = torch.Generator().manual_seed(0)
             trained = (scalars or floats).items()
             targets = {at: _drawn_target(names[at], x, copies, chance) for at, x in trained}
-        changes = not model.library and any(each._version for each in given)
+        changes = not model.library and any(each._version for each in given if each is not None)
         function, value = partial(_loss, model.module), float(_total(outputs, targets))
         return cls(function, list(named.values()), targets, changes, value, is_random)
 

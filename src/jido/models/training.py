@@ -105,6 +105,9 @@ class Step(Forward):
     reference: dict[str, Any] = field(default_factory=dict)
     """What the reference worker says of it. Empty if it could not take the step."""
 
+    def __post_init__(self) -> None:
+        """Every step has one shape, so the user's texts are all padded to one length."""
+
     def named_case(self) -> Case:
         params: dict[str, Any] = {**self.point, "optimizer": self.engine.optimizer}
         case = self.engine.named_case("train", params)
@@ -219,7 +222,7 @@ class Trainer:
         cases, machine = [], self.session.result.machine
         for step in steps:
             if not (isinstance(step.found.failure, Absent) and step.engine.who.env):
-                facts = {"method": "wall_clock", "interleaved": len(steps) > 1}
+                facts: dict[str, Any] = {"method": "wall_clock", "interleaved": len(steps) > 1}
                 timing = sampler.timing(**facts) if (sampler := step.found.end_rounds()) else None
                 cases.append(build_case(step.named_case(), step.found, machine, timing))
         self.session.add(cases)
@@ -234,10 +237,19 @@ def trainer_for(session: Session, original: Original, placement: Placement) -> I
         yield Trainer(session, workers, rounds, original)
 
 
-def _has_room_for_another(steps: Sequence[Step], placement: Placement, room: int) -> bool:
-    peaks = [each.found.peak_bytes or room for each in steps if not each.found.failure]
-    is_exclusive = placement.device and placement.device.exclusive
-    return not is_exclusive and sum(peaks) + max(peaks, default=0) < _NEIGHBOUR_SHARE * room
+def _in_turns_where_room(
+    trainer: Trainer, engines: Sequence[TrainingEngine], point: Params
+) -> None:
+    """A mode joins the others only if it could not run out of memory because of them."""
+    placement, steps = engines[0].who.placement, list[Step]()
+    is_exclusive, room = placement.device and placement.device.exclusive, room_bytes(placement)
+    for engine in engines:
+        steps.append(trainer.ready(engine, point))
+        peaks = [each.found.peak_bytes or room for each in steps if not each.found.failure]
+        is_full = sum(peaks) + max(peaks, default=0) > _NEIGHBOUR_SHARE * room
+        if is_full or is_exclusive or engine is engines[-1]:
+            trainer.time(steps)
+            steps = []
 
 
 class TrainingJob:
@@ -264,20 +276,13 @@ class TrainingJob:
     def measure(self, session: Session) -> None:
         saved, waiting = {case.case_id for case in self.result.results}, []
         for original, placement, engines, point in self._tasks:
-            steps = (Step(original, each, point, Observed()) for each in engines)
-            if left := [x.engine for x in steps if x.named_case().case_id not in saved]:
+            planned = (Step(original, each, point, Observed()) for each in engines)
+            if left := [x.engine for x in planned if x.named_case().case_id not in saved]:
                 waiting.append((original, placement, left, point))
         time_left = TimeLeft(sum(len(task[2]) for task in waiting))
         session.announce("loading", lambda: max(time_left.seconds(_FIRST_GUESS_S), 1.0))
         for (original, placement), tasks in groupby(waiting, lambda task: task[:2]):
             with trainer_for(session, original, placement) as trainer:
                 for *_, engines, point in tasks:
-                    room, steps = room_bytes(placement), list[Step]()
-                    for engine in engines:
-                        steps.append(trainer.ready(engine, point))
-                        if engine is engines[-1] or not _has_room_for_another(
-                            steps, placement, room
-                        ):
-                            trainer.time(steps)
-                            time_left.finish(len(steps))
-                            steps = []
+                    _in_turns_where_room(trainer, engines, point)
+                    time_left.finish(len(engines))

@@ -80,7 +80,7 @@ def _row(case: Case, standing: str) -> list[Cell | str]:
     if case.status != "ok" or not case.timing:
         return [*row, status_with_reason(case)]
     rates = (throughput(case), _tokens_per_s(case), case.tflops)
-    error, said = case.error and case.error.relative, standing.replace("_", " ")
+    error, said = case.error.relative if case.error else None, standing.replace("_", " ")
     return [
         *row,
         units.duration(case.timing.median_s),

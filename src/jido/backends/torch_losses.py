@@ -70,7 +70,7 @@ def _random_state() -> bytes:
 
 
 @dataclass(frozen=True)
-class Loss:
+class BatchLoss:
     """A call gives the loss of one batch."""
 
     function: Callable[[Sequence[Any], dict[int, Any]], Any]
@@ -83,7 +83,7 @@ class Loss:
     """Its first pass drew random numbers on the host."""
 
     @classmethod
-    def of(cls, model: TorchModel, tensors: Sequence[Any], copies: int = 1) -> "Loss":
+    def of(cls, model: TorchModel, tensors: Sequence[Any], copies: int = 1) -> "BatchLoss":
         """`tensors` hold that many copies of the samples."""
         named = {spec["name"]: x for spec, x in zip(model.inputs, tensors, strict=True)}
         mask, is_causal = named.get("attention_mask"), model.facts.get("is_causal")

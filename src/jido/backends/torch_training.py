@@ -136,7 +136,7 @@ class Engine:
             for weight in weights:
                 weight.data = _channels_last(weight.data)
         with autocast((weights or tensors)[0].device, variant.dtype):
-            loss = torch_losses.Loss.of(model, tensors, copies)
+            loss = torch_losses.BatchLoss.of(model, tensors, copies)
         if variant.uses("compiled"):
             loss = replace(loss, function=torch.compile(loss.function, dynamic=False))
         return TrainingStep(loss, weights, variant.dtype, self._optimizer)

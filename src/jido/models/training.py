@@ -38,6 +38,10 @@ _MOST_BLOCKS_SKIPPED = 4
 # A step reads the weights twice, and writes their gradients. Then the optimizer has its turn.
 _WEIGHT_PASSES = {"adamw": 3 + 7, "sgd": 3 + 3}
 _NEIGHBOUR_SHARE = 0.5
+_WEAK_CHECK = Notice(
+    code="weak_check",
+    message="Rounding alone moves this model's gradients far, so a small fault could pass.",
+)
 
 
 def admit(sources: Sequence[Source]) -> None:
@@ -98,7 +102,7 @@ def _unchecked(why: str) -> Notice:
 
 
 @dataclass(eq=False)
-class Step(Forward):
+class StepRun(Forward):
     """A training step of one variant at one point, in a worker of its own."""
 
     engine: TrainingEngine
@@ -167,6 +171,7 @@ class Step(Forward):
             found.notices.append(_unchecked(why))
             return
         found.judgement = judgement
+        found.notices += [_WEAK_CHECK] if error > MOST_ERROR / 2 else []
         name, kind = original.source.facts.name, original.input_kind
         found.quality = Quality(against=name, inputs=kind, samples=known["samples"])
 
@@ -200,9 +205,11 @@ class Trainer:
     scheduler: Scheduler
     original: Original
 
-    def ready(self, engine: TrainingEngine, point: Params, most_bytes: int | None = None) -> Step:
+    def ready(
+        self, engine: TrainingEngine, point: Params, most_bytes: int | None = None
+    ) -> StepRun:
         """`most_bytes` lowers the limit on its process's memory."""
-        step, sizes = Step(self.original, engine, point, Observed()), map(str, point.values())
+        step, sizes = StepRun(self.original, engine, point, Observed()), map(str, point.values())
         self.session.announce(f"training {engine.who.label} {engine.dtype} {' x '.join(sizes)}")
         with step.found.failing_alone():
             step.prepare()
@@ -215,7 +222,7 @@ class Trainer:
             self.workers.stop(engine)
         return step
 
-    def time(self, steps: Sequence[Step]) -> list[Case]:
+    def time(self, steps: Sequence[StepRun]) -> list[Case]:
         """In turns. Their workers then end, so that no case's peak holds another's memory."""
         self.scheduler.time([each.found for each in steps], steps[0].engine.threads, _PATIENCE_S)
         self.workers.stop()
@@ -241,7 +248,7 @@ def _in_turns_where_room(
     trainer: Trainer, engines: Sequence[TrainingEngine], point: Params
 ) -> None:
     """A mode joins the others only if it could not run out of memory because of them."""
-    placement, steps = engines[0].who.placement, list[Step]()
+    placement, steps = engines[0].who.placement, list[StepRun]()
     is_exclusive, room = placement.device and placement.device.exclusive, room_bytes(placement)
     for engine in engines:
         steps.append(trainer.ready(engine, point))
@@ -276,7 +283,7 @@ class TrainingJob:
     def measure(self, session: Session) -> None:
         saved, waiting = {case.case_id for case in self.result.results}, []
         for original, placement, engines, point in self._tasks:
-            planned = (Step(original, each, point, Observed()) for each in engines)
+            planned = (StepRun(original, each, point, Observed()) for each in engines)
             if left := [x.engine for x in planned if x.named_case().case_id not in saved]:
                 waiting.append((original, placement, left, point))
         time_left = TimeLeft(sum(len(task[2]) for task in waiting))

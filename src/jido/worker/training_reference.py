@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from jido.backends import torch_losses, torch_modules
 from jido.backends.adapter import Unsupported
 from jido.backends.engine import ModelFile
-from jido.backends.torch_losses import Loss
+from jido.backends.torch_losses import BatchLoss
 from jido.backends.torch_models import TorchModel
 from jido.dtypes import DTYPES
 from jido.ops.gaps import gap
@@ -108,7 +108,7 @@ def distance(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> Fields:
 class _Pass:
     """One backward pass in fp32."""
 
-    loss: Loss
+    loss: BatchLoss
     gradients: Feeds
     facts: Fields
     sensitivity: dict[str, float] = field(default_factory=dict)
@@ -127,9 +127,11 @@ class TrainingWorkload(ModelWorkload):
         model: TorchModel = self._original().model
         return model
 
-    def _loss(self, batch: Feeds, copies: int = 1) -> Loss:
+    def _loss(self, batch: Feeds, copies: int = 1) -> BatchLoss:
         tensors = self._model.tensors(batch, torch.float32)
-        return Loss.of(self._model, [torch_losses.repeated(x, copies) for x in tensors], copies)
+        return BatchLoss.of(
+            self._model, [torch_losses.repeated(x, copies) for x in tensors], copies
+        )
 
     def _can_repeat(self, part: Point) -> bool:
         """A loss may also be a sum, or compare the samples with each other."""
@@ -154,7 +156,7 @@ class TrainingWorkload(ModelWorkload):
             self._repeatable[key] = self._file.loss == "next_token" or self._can_repeat(part)
         return (part, size // count) if self._repeatable[key] else (point, 1)
 
-    def _gradients(self, loss: Loss) -> Feeds:
+    def _gradients(self, loss: BatchLoss) -> Feeds:
         with torch.enable_grad():
             (value := loss()).backward()
         return torch_losses.taken_gradients(self._model.network, value)

@@ -18,9 +18,9 @@ def derive_training_search(result: Result, tuning: Tuning) -> None:
     tuning.max_error = MOST_ERROR if limits.max_error is None else limits.max_error
     found = [_candidate(case, tuning) for case in filter(throughput, result.results)]
     tuning.candidates = sorted(found, key=lambda each: -each.samples_per_s)
-    usable = [each for each in tuning.candidates if each.standing == "not_chosen"]
-    if not usable and limits.max_error is None:  # The report then says that it is unchecked.
-        usable = [each for each in tuning.candidates if each.standing == "unchecked"]
+    # Some models' gradients can be judged only at some batches. The answer says if it is unchecked.
+    allowed = ("not_chosen", "unchecked") if limits.max_error is None else ("not_chosen",)
+    usable = [each for each in tuning.candidates if each.standing in allowed]
     tuning.choice = choice = next(iter(usable), None)
     if choice:
         choice.standing = "chosen"

@@ -125,4 +125,4 @@ def _answer(tuning: Tuning) -> list[Note]:
         return [Note(f"The largest batch is unknown, and the fastest is {fastest}.", "warn")]
     fits = _setup(largest, units.size(largest.peak_memory_bytes))
     said = f"The largest batch found to fit is {fits}, and the fastest is {fastest}."
-    return [Note(said, "warn" if choice.error is None else "good"), key]
+    return [Note(said, "warn" if None in (choice.error, largest.error) else "good"), key]

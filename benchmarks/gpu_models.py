@@ -1,4 +1,4 @@
-"""Whether `jido tune` finds an expert's speed on a GPU. `gpu_targets.py` runs these.
+"""Whether `jido tune` and `--train` reach an expert's speed on a GPU. `gpu_targets.py` runs these.
 
 The models have random weights, so no network is needed. On a CPU they are tiny, and run eagerly.
 """
@@ -72,6 +72,17 @@ def bert_rows(folder: Path, device: str) -> Iterator[Row]:
     choice, took = _tuned(model, "bert", folder, device, batch=1)
     yield took
     yield _against_an_expert(choice, model, torch.randint(512, (1, 128), device=device))
+
+
+def training_rows(folder: Path, device: str) -> Iterator[Row]:
+    """Against a plain loop on an H100, eager and then with each block compiled."""
+    decoder, output = Path(__file__).with_name("decoder.py"), folder / "train.json"
+    cases = [] if device == "cpu" else jido.model(decoder, train=True, output=output).results
+    for case, rate, gib in zip(cases, (54_400, 64_800), (31.8, 26.9), strict=False):
+        own = 4 * 2048 / case.timing.median_s if case.timing else 0
+        yield f"training on {case.label}, tokens a second", own, 0.95 * rate, float("inf")
+        yield "and its peak, GiB", (case.peak_memory_bytes or 0) / 2**30, 0.9 * gib, 1.1 * gib
+        yield "and its gradients were checked", bool(case.error), 1, 1
 
 
 @torch.inference_mode()

@@ -2,7 +2,7 @@
 
 python benchmarks/gpu_targets.py FOLDER cuda:0|cpu PART...
 
-The parts are timer, module, default-run, kernels, runbook, llama, resnet and bert.
+The parts are timer, module, default-run, kernels, runbook, llama, resnet, bert and training.
 
 On the CPU, for the rehearsal of scripts/gpu-check, it runs what needs no GPU and judges nothing.
 """

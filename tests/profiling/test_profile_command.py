@@ -102,6 +102,7 @@ def test_a_training_step_has_its_backward_pass(folder):
     )
     assert (backward.calls, backward.flops) == (2, 2 * forward.flops)
     assert (forward.stage, backward.stage) == (None, "backward")
+    assert any("adamw" in x.op and x.stage == "optimizer" for x in profile.operators)
     assert {x.stage for x in profile.operators if x.op == "matmul"} == {None, "backward"}
     assert any(x.stage == "optimizer" for x in profile.operators)
 

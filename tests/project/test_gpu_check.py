@@ -44,7 +44,15 @@ def test_each_part_fits_eight_minutes():
     for line in subprocess.check_output([*SCRIPT, "--list"], text=True).splitlines():
         part, _, seconds, _ = line.split()
         limits[part] += int(seconds)
-    assert list(limits) == ["timer", "pipeline", "models", "runbook", "kernels", "commands"]
+    assert list(limits) == [
+        "timer",
+        "pipeline",
+        "models",
+        "training",
+        "runbook",
+        "kernels",
+        "commands",
+    ]
     assert max(limits.values()) <= 480
 
 

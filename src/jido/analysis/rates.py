@@ -95,6 +95,10 @@ def model_rates_of(case: Case, seconds: float) -> list[Metric]:
         return [first, per_s] if "prompt_tokens" in case.params else [first]
     if case.op == "generate":
         return [rate("generation_tokens_per_s", "tokens/s", "batch")]
+    if case.op == "train":
+        samples = [rate("samples_per_s", "samples/s", "batch")] * ("batch" in case.params)
+        tokens = [rate("tokens_per_s", "tokens/s", "batch", "sequence_length")]
+        return [*samples, *tokens * ("sequence_length" in case.params), rate("steps_per_s", "1/s")]
     if case.op != "infer":
         return []
     if case.params.keys() & {"streams", "padding"} and case.timing:
@@ -120,7 +124,7 @@ def metrics_of(case: Case, seconds: float) -> list[Metric]:
 def throughput(case: Case) -> float | None:
     """Samples or generated tokens a second. A model without a batch has one sample in a call."""
     rates = {each.name: each.value for each in case.metrics}
-    names = ("samples_per_s", "inferences_per_s", "generation_tokens_per_s")
+    names = ("samples_per_s", "inferences_per_s", "generation_tokens_per_s", "steps_per_s")
     return next(filter(None, map(rates.get, names)), None)
 
 

@@ -38,6 +38,8 @@ class ModelFile:
     """It is a sentence encoder."""
     arrays: Sequence[Input] = ()
     """The user's own, for a Python file without get_inputs()."""
+    loss: str | None = None
+    """What it is trained on, if it is: the `next_token`, or drawn `targets`."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class EngineOrder:
     """Several variants will take turns in this process."""
     tie_child: Callable[[], object] | None = None
     """The `preexec_fn` that ends a program together with this process."""
+    optimizer: str = "adamw"
 
 
 @dataclass(frozen=True)

@@ -293,7 +293,7 @@ class Engine:
         return [_Binding(each, device) for each in sessions], facts
 
     def profile(
-        self, feeds: Mapping[str, Array], variant: ModelVariant, folder: str, backward: bool
+        self, feeds: Mapping[str, Array], variant: ModelVariant, folder: str
     ) -> dict[str, Any]:
         sessions = []
         for records in (False, True):

@@ -314,7 +314,7 @@ class Engine:
         return self._adapter.compile(model, config)
 
     def profile(
-        self, feeds: Mapping[str, Array], variant: ModelVariant, folder: str, backward: bool
+        self, feeds: Mapping[str, Array], variant: ModelVariant, folder: str
     ) -> dict[str, Any]:
         """Its counters hold each layer's mean time. They are saved in ONNX Runtime's form."""
         config = self._adapter.config(variant.dtype, variant.threads)

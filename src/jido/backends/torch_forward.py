@@ -16,7 +16,7 @@ from jido.backends.torch_models import TorchModel
 from jido.dtypes import Array
 
 
-def _channels_last(tensor: Any) -> Any:
+def channels_last(tensor: Any) -> Any:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
@@ -24,7 +24,7 @@ def readied(module: Any, device: Any, mode: str, int8: bool) -> Any:
     """The module, changed in place, with its weights as that mode and dtype have them."""
     module.to(device)
     for weight in module.parameters() if "channels_last" in mode else ():
-        weight.data = _channels_last(weight.data)
+        weight.data = channels_last(weight.data)
     if int8:
         how = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
         torch.ao.quantization.quantize_dynamic(module, how, inplace=True)
@@ -44,7 +44,7 @@ class ModeCaller:
 
     def arranged(self, tensors: Sequence[Any]) -> list[Any]:
         if "channels_last" in self._mode:
-            tensors = list(map(_channels_last, tensors))
+            tensors = list(map(channels_last, tensors))
         for at in self._varying if "compiled" in self._mode else ():
             torch._dynamo.mark_static(tensors[at], 0)
             torch._dynamo.maybe_mark_dynamic(tensors[at], 1)
@@ -151,15 +151,9 @@ class Engine:
         return [_TorchStream(*own, changes) for _ in range(variant.streams)], facts
 
     def profile(
-        self, feeds: Mapping[str, Array], variant: ModelVariant, folder: str, backward: bool
+        self, feeds: Mapping[str, Array], variant: ModelVariant, folder: str
     ) -> dict[str, Any]:
         (stream,), _ = self.streams(variant, feeds)
         model, phases = stream.model, {"forward": stream.feed(feeds)}
         stream.enter()
-        if backward:
-            if variant.dtype == "int8":
-                raise Unsupported("int8 layers have no backward pass")
-            tensors = model.tensors(feeds, stream.dtype, self._adapter.device)
-            step = torch_profiler.training_step(model.network, lambda: model.module(*tensors))
-            phases = {"training step": step}
         return torch_profiler.record(phases, model.network, self._adapter, folder)

@@ -75,7 +75,7 @@ class Engine:
     def _is_its_own_reference(self, model: Any) -> bool:
         return True
 
-    def profile(self, prompts: Mapping[str, Array], folder: str, backward: bool) -> dict[str, Any]:
+    def profile(self, prompts: Mapping[str, Array], folder: str) -> dict[str, Any]:
         """The prompt up to its last token's logits, then one step with the cache."""
         if self._order.target.mode != "eager":
             raise Unsupported("a text generator is profiled in eager mode only")
@@ -95,9 +95,6 @@ class Engine:
             model(tokens[:, -1:], use_cache=True, **state)
 
         phases: torch_profiler.Phases = {"prompt": prompt, "decode": decode}
-        if backward:
-            loss = partial(model, tokens, labels=tokens, use_cache=False)
-            phases = {"training step": torch_profiler.training_step(model, lambda: [loss().loss])}
         return torch_profiler.record(phases, model, self._adapter, folder)
 
     def decoder(self, variant: ModelVariant, prompts: Mapping[str, Array], steps: int) -> Decoder:

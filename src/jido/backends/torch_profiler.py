@@ -16,26 +16,6 @@ from jido.timing.blocks import collector_paused
 Phases = Mapping[str, Callable[[], object]]
 
 
-def training_step(network: Any, outputs: Callable[[], Any]) -> Callable[[], object]:
-    """Forward, backward and plain SGD. A rate of zero keeps the values as they are."""
-    network.train().requires_grad_()
-    weights = list(network.parameters())
-    if not weights:
-        raise Unsupported("it has no parameters to train")
-    optimizer = torch.optim.SGD(weights, lr=0.0)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        with torch.inference_mode(False), torch.enable_grad():
-            tracked = [each for each in outputs() if each.requires_grad]
-            if not tracked:
-                raise Unsupported("no output of it has a gradient")
-            torch.autograd.backward([each.float().mean() for each in tracked])
-        optimizer.step()
-
-    return step
-
-
 @contextmanager
 def _marking_layers(network: Any) -> Iterator[None]:
     opened: list[Any] = []

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from jido.backends import torch_losses, torch_models
+from jido.backends import torch_losses, torch_models, torch_profiler
 from jido.backends.adapter import BadOutput, Launch, Unsupported
 from jido.backends.engine import EngineOrder, ModelVariant
 from jido.backends.pytorch import TYPES, Adapter
+from jido.backends.torch_forward import channels_last, readied
 from jido.dtypes import Array
 
 _OPTIMIZERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
@@ -109,10 +110,6 @@ class _TrainingStream:
         return {"loss": self.engine.adapter.fetch(self.loss)}
 
 
-def _channels_last(tensor: Any) -> Any:
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
-
-
 class Engine:
     """It trains one variant, so that its process's memory is that variant's."""
 
@@ -132,9 +129,8 @@ class Engine:
         tensors = model.tensors(feeds, torch.float32, self.adapter.device)
         tensors = [torch_losses.repeated(each, copies) for each in tensors]
         if variant.uses("channels_last"):
-            tensors = list(map(_channels_last, tensors))
-            for weight in weights:
-                weight.data = _channels_last(weight.data)
+            tensors = list(map(channels_last, tensors))
+            readied(model.module, self.adapter.device, variant.mode, int8=False)
         with autocast((weights or tensors)[0].device, variant.dtype):
             loss = torch_losses.BatchLoss.of(model, tensors, copies)
         if variant.uses("compiled"):
@@ -158,6 +154,14 @@ class Engine:
         }
         self.stream = _TrainingStream(self, variant)
         return [self.stream], facts
+
+    def profile(
+        self, feeds: Mapping[str, Array], variant: ModelVariant, folder: str
+    ) -> dict[str, Any]:
+        """Of the step that is bound, whose optimizer has its state already."""
+        assert self.stream.step
+        phases = {"training step": self.stream.step}
+        return torch_profiler.record(phases, self.model.network, self.adapter, folder)
 
     def has_skipped(self) -> bool:
         """Raises if its latest step was unsound."""

@@ -48,15 +48,14 @@ def tune(results: ResultOptions, write: str | None, as_json: bool, **options: An
     """
     from jido.cli.output import emit, tell
     from jido.models.job import make_job
+    from jido.models.options import TuneOptions
     from jido.models.tuning import write as writing
     from jido.models.tuning.destination import claimed
     from jido.models.tuning.job import TuneJob
 
+    TuneOptions.read(options := {**options, "write": write})  # Before the folder is made.
     folder = click.get_current_context().with_resource(claimed(write))
     job = make_job(options, results.resume, tuning=True)
-    assert isinstance(job, TuneJob)
-    if folder:
-        writing.check_writable(job)
     try:
         results.measure(job)
     except KeyboardInterrupt:
@@ -69,7 +68,7 @@ def tune(results: ResultOptions, write: str | None, as_json: bool, **options: An
     if as_json:
         emit(tuning.model_dump_json(indent=2) + "\n")
     code = replace(results, quiet=results.quiet or as_json).deliver(job.result)
-    if folder and tuning.choice:
+    if folder and isinstance(job, TuneJob) and tuning.choice:
         tell(f"Wrote {writing.write(job, folder)}")
     if not tuning.choice and (as_json or results.quiet):
         untried = f" Not tried: {', '.join(tuning.untried)}." if tuning.untried else ""

@@ -34,12 +34,12 @@ _OWN_NOTICES = re.compile(
     "|call_time_contended|host_work|no_kernels"
     "|printed|output_converted|events_missed_work|wrong_elsewhere|host_copies|unchecked|weak_check"
     "|slow_build|no_original|random_calibration|large_error|low_agreement|profiler_overhead"
-    "|budget|needs_inputs|thin_margin|no_batch|first_step|one_length|not_listed|no_driver|no_runtime"
+    "|budget|needs_inputs|thin_margin|no_batch|first_step|not_listed|no_driver|no_runtime"
     "|cpu_only_pytorch|wrong_pytorch_build|driver_too_old|cpu_quota|power_saving_governor|less_work"
     "|blas_held_back|order_assumed|mixed_models|small_shared_memory|fatal\\w*"
     "|ecc_\\w+|remap_\\w+|beyond_repair|needs_reset|failed_readings|throttled|hot|link_errors"
     "|other_tenant|power_capped|narrow_pcie_link|dead_link|few_links|slice"
-    "|no_shapes|earlier_work|several_gpus"
+    "|no_shapes|earlier_work|several_gpus|one_length|not_largest"
 )
 """Their messages quote nothing but numbers and facts that the result holds anyway."""
 

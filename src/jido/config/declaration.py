@@ -61,7 +61,7 @@ class Options(BaseModel):
             return cls(**{name: value for name, value in given.items() if value is not None})
         except ValidationError as error:
             fault = error.errors()[0]
-        name = str(fault["loc"][0])
+        name = str(next(iter(fault["loc"]), ""))
         if fault["type"] == "extra_forbidden":
             raise unknown_name("option", name, cls.offered())
         readers_own = fault.get("ctx", {}).get("error")

@@ -21,6 +21,7 @@ MAX_INPUT_BYTES = 16 << 20
 
 _READ: ContextVar[dict[Path, bytes]] = ContextVar("read")
 _SURPRISING_SHARE = 0.2
+_SIZE = re.compile(r"(\d{1,6}(?:\.\d{1,6})?) ?([MGT])(i?B)?", re.IGNORECASE | re.ASCII)
 _UNITS_S = {"us": 1e-6, "μs": 1e-6, "ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
@@ -135,6 +136,13 @@ def latency(value: Any, option: str) -> float:
     if isinstance(value, str) and _amount(value) >= 1:
         raise UsageError(f"{option} needs a unit: {amount_s:g}ms or {amount_s:g}s.")
     return amount_s
+
+
+def size(text: Any, option: str) -> int:
+    """GB is taken as GiB: that is what it means on a GPU's box."""
+    if not (match := _SIZE.fullmatch(str(text).strip())) or not float(match[1]):
+        raise UsageError(f"{option} takes a size such as 24GiB, not {_shown(text)}.")
+    return int(float(match[1]) * (1 << 20 + 10 * "MGT".index(match[2].upper())))
 
 
 def share(value: Any, option: str, most: float = 1) -> float:

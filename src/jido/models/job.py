@@ -10,7 +10,7 @@ from jido.errors import JidoError, UsageError, failing_to
 from jido.hardware.scan import scan
 from jido.harness.placement import Placement, choose_placements
 from jido.harness.session import PathLike, Progress, execute, open_result
-from jido.models import perplexity, plan
+from jido.models import perplexity, plan, training
 from jido.models.inputs import OwnInputs, read_inputs
 from jido.models.measurer import ModelJob
 from jido.models.options import ModelOptions, TuneOptions, read_settings
@@ -19,13 +19,14 @@ from jido.models.sources import Source, find_sources
 from jido.models.tuning import write as writing
 from jido.models.tuning.destination import claimed
 from jido.models.tuning.job import TuneJob, check_tunable
+from jido.models.tuning.training import TrainingSearch
 from jido.schema.machine import Scan
 from jido.schema.result import Result
 
 
 def make_job(
     given: Mapping[str, Any], resume: PathLike | None = None, tuning: bool = False
-) -> ModelJob | TuneJob:
+) -> ModelJob | TuneJob | training.TrainingJob | TrainingSearch:
     settings, found = read_settings(given, tuning), scan()
     result = open_result("model", settings, found, resume)
     if settings not in (read_settings({}, tuning), result.settings):
@@ -44,8 +45,15 @@ def make_job(
     sources, originals, own = open_models(result, found, placements, refuse)
     if not result.complete:
         _hold_to_digests(result, sources, originals, resumed=resume is not None)
+    if model.train and model.tune:
+        return TrainingSearch(result, originals[sources[0]], placements[0], found, own)
+    if model.train:
+        return training.TrainingJob(result, list(originals.values()), placements, found, own)
     if model.tune:
-        return TuneJob(result, sources[0], originals.get(sources[0]), placements[0], found, own)
+        job = TuneJob(result, sources[0], originals.get(sources[0]), placements[0], found, own)
+        if given.get("write") is not None:
+            writing.check_writable(job)
+        return job
     series = [
         each
         for placement in placements
@@ -87,6 +95,8 @@ def open_models(
     assert model
     own = read_inputs(model.inputs)
     sources = find_sources(model.models, model.trust_remote_code)
+    if model.train:
+        training.admit(sources)
     if refuse:
         refuse(sources)
     for source in sources:
@@ -136,13 +146,10 @@ def tune(
 
     The answer is `result.tuning`, whose `choice` is None if no setup meets the limits.
     """
-    with claimed(options.get("write")) as folder:
+    with claimed(TuneOptions.read(options).write) as folder:
         job = make_job({**options, "models": model}, tuning=True)
-        assert isinstance(job, TuneJob)
-        if folder:
-            writing.check_writable(job)
         result = execute(job, output, on_progress, save)
         job.require_a_measurement()
-        if folder and job.chosen:
+        if folder and isinstance(job, TuneJob) and job.chosen:
             writing.write(job, folder)
     return result

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from jido.backends import BACKEND_SPELLINGS, TECHNIQUES
 from jido.config import values
@@ -15,6 +15,7 @@ from jido.config.declaration import (
     Options,
     Switch,
     Words,
+    flag_of,
     many,
     option,
     read_by,
@@ -39,6 +40,7 @@ _OF_CAUSAL = ("pytorch", "vllm", "deepspeed")
 _OF_ONNX = ("onnxruntime", "openvino", "tensorrt")
 _ENGINE_SPELLINGS = {**BACKEND_SPELLINGS, "transformers": "pytorch"}
 _DTYPES = (*MODEL_DTYPES, "int8")
+_NOT_FOR_TRAINING = ("write", "streams", "new_tokens", "max_ttft", "max_tpot", "quality")
 
 
 def engines_of(source: Source) -> tuple[str, ...]:
@@ -140,6 +142,22 @@ class WorkOptions(EngineOptions):
         "NAME", "adamw (the default) or sgd, for --train."
     )
 
+    @model_validator(mode="after")
+    def _suits_training(self) -> "WorkOptions":
+        given = {name: value for name, value in vars(self).items() if value not in (None, [])}
+        if not self.train:
+            if "max_memory" in given:
+                raise UsageError("--max-memory is for --train.")
+            return self
+        engines = (_ENGINE_SPELLINGS.get(x.lower(), x.lower()) for x in self.backend)
+        unfit = [flag_of(name) for name in _NOT_FOR_TRAINING if name in given]
+        unfit += ["--dtype int8"] * ("int8" in self.dtype)
+        unfit += [f"--mode {mode}" for mode in self.mode if "graph" in mode]
+        unfit += [f"--backend {name[:40]}" for name in engines if name != "pytorch"]
+        if unfit:
+            raise UsageError(f"{unfit[0]} does not go with --train. Leave it out.")
+        return self
+
 
 class ModelOptions(WorkOptions):
     quality: Annotated[str | None, BeforeValidator(_path)] = option(
@@ -164,6 +182,9 @@ class TuneOptions(WorkOptions):
     )
     min_agreement: Annotated[float | None, read_by(values.share)] = option(
         "SHARE", "How many of a classifier's or a ranker's predictions must stay. Default: 99%."
+    )
+    max_memory: Annotated[int | None, read_by(values.size)] = option(
+        "SIZE", "For --train, the most memory to use, such as 24GiB. Default: the device's."
     )
     budget: Duration | None = option(
         "TIME", "End the search early, so as to finish in about this time."
@@ -194,13 +215,14 @@ def read_settings(
     asked = (TuneOptions if tuning else ProfileOptions if also else ModelOptions).read(given)
     engines = (*_OF_GGUF, *_OF_CAUSAL, *_OF_ONNX, *also)
     named = values.some_of(asked.backend, "--backend", "engine", engines, _ENGINE_SPELLINGS)
+    cap = vars(asked).get("max_memory")
     model = asked.stored_as(
         ModelSettings,
         models=list(map(str, asked.models)),
         dims=asked.dim,
         threads=asked.threads if len(asked.threads) > 1 else [],
         inputs=list(map(_path, asked.inputs)),
-        tune=asked.stored_as(TuneSettings) if tuning else None,
+        tune=asked.stored_as(TuneSettings, max_memory_bytes=cap) if tuning else None,
     )
     _check_sizes(model)
     return asked.stored_as(

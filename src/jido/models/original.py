@@ -97,10 +97,10 @@ class Original:
 
     def texts(self, point: Params) -> Handle:
         """Every batch of them. It is on offer until the next request."""
-        return dict(self._ask_at(point, "texts")["offer"])
+        return dict(self.ask_at(point, "texts")["offer"])
 
     def token_axes(self, point: Params) -> dict[str, list[int]]:
-        return dict(self._ask_at(point, "token_axes")["axes"])
+        return dict(self.ask_at(point, "token_axes")["axes"])
 
     def fixed_axes(self, who: Implementation, path: str) -> set[int]:
         """Which of the batch, 0, and the text's length, 1, that engine's file has built in."""
@@ -140,7 +140,7 @@ class Original:
             raise Absent.of(reply["absent"])
         return reply
 
-    def _ask_at(self, point: Params, action: str, **fields: Any) -> dict[str, Any]:
+    def ask_at(self, point: Params, action: str, **fields: Any) -> dict[str, Any]:
         self._use_samples(point)
         return self._ask(action, point=point, **fields)
 
@@ -174,7 +174,7 @@ class Original:
     def behaviour(self) -> str | None:
         """A Python model's digest, or None if it cannot run."""
         try:
-            return str(self._ask_at(self.points()[0], "behaviour")["digest"])
+            return str(self.ask_at(self.points()[0], "behaviour")["digest"])
         except Failure:
             return None
 
@@ -224,7 +224,7 @@ class Original:
 
     def batch(self, point: Params, number: int = 0) -> Handle:
         """It is on offer until the next request."""
-        return dict(self._ask_at(point, "batch", number=number)["offer"])
+        return dict(self.ask_at(point, "batch", number=number)["offer"])
 
     def check_length(self, point: Params) -> None:
         longest = self.described.get("longest")
@@ -242,14 +242,14 @@ class Original:
         limit_s = CHECK_LIMIT_S if self._own else _RANDOM_LIMIT_S
         try:
             return Answers(
-                **self._ask_at(point, "answer", whole=whole, limit_s=limit_s, sibling=sibling)
+                **self.ask_at(point, "answer", whole=whole, limit_s=limit_s, sibling=sibling)
             )
         except Failure as failure:
             raise Failure(failure.status, f"{REFERENCE_FAILED}: {failure.reason}") from failure
 
     def stand_in(self, point: Params, outputs: Handle, author: object) -> Answers:
         """Hold later engines against this one."""
-        self._ask_at(point, "stand_in", offer=outputs)
+        self.ask_at(point, "stand_in", offer=outputs)
         self._stand_ins[str(point)] = Answers(1, self.described["random"], author)
         return self._stand_ins[str(point)]
 
@@ -258,7 +258,7 @@ class Original:
     ) -> list[Loss]:
         """An engine's losses over the batches up to this one, against each of those files."""
         order = {"number": number, "offer": outputs, "pooling": self.source.pooling}
-        return [Loss(**x) for x in self._ask_at(point, "judge", **order, against=against)["losses"]]
+        return [Loss(**x) for x in self.ask_at(point, "judge", **order, against=against)["losses"]]
 
     def forget_answers(self, keep: Sequence[Params]) -> None:
         self._stand_ins = {
@@ -271,7 +271,7 @@ class Original:
         """What a written loader must know, to take other shapes than those of that point."""
         small = {**point, **dict.fromkeys(feeds.batch_dims(self.inputs), 2)}
         small = small if (feeds.batch_size(self.inputs, point) or 0) > 2 else dict(point)
-        facts = self._ask_at(small, "loader_facts")
+        facts = self.ask_at(small, "loader_facts")
         data = {os.path.abspath(each) for each in self._own.items} if self._own else ()
         files = (x for x in facts["files"] if not Path(x).is_relative_to(cache_folder()))
         facts["files"], facts["any_length"] = [each for each in files if each not in data], True
@@ -282,7 +282,7 @@ class Original:
             order = {"path": self.file_for(who, stored, point), "dtype": stored}
             try:
                 # Some models count two positions that no token may have.
-                reply = self._ask_at(small, "holds_for_any_length", **order, longest=longest - 2)
+                reply = self.ask_at(small, "holds_for_any_length", **order, longest=longest - 2)
             except Failure as failure:  # Without ONNX Runtime, the exporter's own guards stand.
                 reply = {"holds": isinstance(failure, Absent) or stored != "fp32"}
             facts["any_length"] = reply["holds"]
@@ -318,7 +318,7 @@ class Original:
         if not self.source.is_onnx:
             stored = "fp32" if quantized or backend.narrows else dtype
             order = {"folder": str(cache_folder() / "onnx"), "dtype": stored}
-            export = partial(self._ask_at, point, "export", **order)
+            export = partial(self.ask_at, point, "export", **order)
             path = self._made(("export", stored, *point.items()), stored, export)
         if not quantized:
             return path
@@ -355,7 +355,7 @@ class Original:
         if self.is_calibrated(who.backend, "int8"):
             if path == self.source.path or 0 not in self.fixed_axes(who, str(path)):
                 point = {**point, **dict.fromkeys(feeds.batch_dims(self.inputs), 1)}
-            offer = self._ask_at(point, "calibration")["offer"]
+            offer = self.ask_at(point, "calibration")["offer"]
         on_x86 = platform.machine().lower() in ("x86_64", "amd64")
         saturates = on_x86 and "int8" not in (native_dtypes(self._cpu) or ())
         order = {"engine": BACKENDS[who.backend].engine, "folder": str(cache_folder() / "onnx")}

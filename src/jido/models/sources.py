@@ -42,6 +42,8 @@ class Source:
     """The full-precision ONNX file that this one was made from."""
     files: list[Path] = field(default_factory=list)
     """Those with its graph and its weights."""
+    loss: str | None = None
+    """As a `ModelFile` has it."""
 
     def digest(self) -> str:
         """Of its files. Those of a large model would take minutes to read, and are sampled."""
@@ -73,6 +75,7 @@ class Source:
             "member": self.member,
             "pooled": bool(self.pooling),
             "arrays": arrays,
+            "loss": self.loss,
         }
 
 

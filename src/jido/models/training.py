@@ -50,11 +50,11 @@ def admit(sources: Sequence[Source]) -> None:
         facts = source.facts
         if facts.format in ("onnx", "gguf"):
             raise UsageError(
-                f"--train needs a PyTorch model, and {facts.name} is in {facts.format.upper()}, "
+                f"training needs a PyTorch model, and {facts.name} is in {facts.format.upper()}, "
                 "which has no backward pass. Name the model that it was made from."
             )
         if facts.quantization:
-            raise UsageError(f"--train needs full-precision weights, and {facts.name} has none.")
+            raise UsageError(f"training needs full-precision weights, and {facts.name} has none.")
         source.loss = "next_token" if source.is_causal else "targets"
         source.is_causal = False
 
@@ -121,11 +121,11 @@ class StepRun(Forward):
             case.work = Work(flops=flops, bytes_moved=moved)
         return case
 
-    def prepare(self) -> None:
-        """Before its worker starts, so that the two do not need their memory at once."""
-        self.make_file()
+    def make_file(self) -> None:
+        """Also the reference's step, so that it and the worker do not need their memory at once."""
+        super().make_file()
         try:
-            self.reference = self.original.ask(self.point, "train")
+            self.reference = self.original.ask_at(self.point, "train")
         except Failure as failure:
             if failure.status not in ("out_of_memory", "timeout"):
                 raise
@@ -153,7 +153,7 @@ class StepRun(Forward):
         reply = worker.ask(Message("gradients", order), LOAD_LIMIT_S).fields
         found.compile_s = (found.compile_s or 0.0) + reply["took_s"]
         given = {"key": known.get("key"), "offer": reply["offer"], "dtype": self.engine.dtype}
-        off = original.ask(self.point, "judge_gradients", **given)
+        off = original.ask_at(self.point, "judge_gradients", **given)
         if "fault" in off:
             raise Failure("incorrect", off["fault"])
         if not known:
@@ -212,7 +212,7 @@ class Trainer:
         step, sizes = StepRun(self.original, engine, point, Observed()), map(str, point.values())
         self.session.announce(f"training {engine.who.label} {engine.dtype} {' x '.join(sizes)}")
         with step.found.failing_alone():
-            step.prepare()
+            step.make_file()
             (worker,) = load(self.session, self.workers, engine, step.found, 1)
             if most_bytes and not engine.who.placement.device:
                 worker.memory_limit_bytes = min(worker.memory_limit_bytes or most_bytes, most_bytes)

@@ -16,7 +16,7 @@ from jido.harness.placement import CPU, Placement, choose_placements
 from jido.harness.session import PathLike, Progress, Session, execute, open_result
 from jido.kernels.ceilings import ensure_ceilings
 from jido.kernels.job import KernelJob
-from jido.models import plan
+from jido.models import plan, training
 from jido.models.job import open_models
 from jido.models.options import ProfileOptions, read_settings
 from jido.models.sources import Source
@@ -136,11 +136,18 @@ def make_job(given: Mapping[str, Any], resume: PathLike | None = None) -> Profil
     if result.profile:
         on_cpu = result.profile.device == "cpu" and not settings.device
         return ProfileJob(result, found, CPU if on_cpu else placements[0], None)
-    sources, originals, own = open_models(result, found, placements, refuse=_refuse_gguf)
-    series = next(plan.series_on(placements[0], sources, originals, settings, found, own))
-    return ProfileJob(
-        result, found, placements[0], Profiled.among(series, settings.profile.backward)
-    )
+    backward, placement = settings.profile.backward, placements[0]
+    if backward and "int8" in model.dtype:
+        raise UsageError("int8 layers have no backward pass. Leave out --dtype.")
+    admit = training.admit if backward else _refuse_gguf
+    sources, originals, own = open_models(result, found, placements, admit)
+    if backward:
+        original = originals[sources[0]]
+        engines = next(training.engines_for(original, placement, settings, found, own))
+        series = plan.ModelSet(list(engines), original.points(), original)
+    else:
+        series = next(plan.series_on(placement, sources, originals, settings, found, own))
+    return ProfileJob(result, found, placement, Profiled.among(series))
 
 
 def _refuse_gguf(sources: list[Source]) -> None:

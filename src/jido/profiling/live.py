@@ -20,6 +20,7 @@ from jido.models.forward import Forward
 from jido.models.measurer import load, scheduler_for
 from jido.models.original import Original
 from jido.models.plan import ModelSet
+from jido.models.training import StepRun, TrainingEngine
 from jido.profiling.attribution import PassTimes, attribute, make_rows
 from jido.profiling.trace_file import read_trace
 from jido.schema.profile import ModelProfile
@@ -37,10 +38,9 @@ class Profiled:
     engine: ModelEngine
     point: Params
     original: Original | None
-    backward: bool
 
     @classmethod
-    def among(cls, series: ModelSet, backward: bool) -> "Profiled":
+    def among(cls, series: ModelSet) -> "Profiled":
         """The first engine that has a profiler. Those that the user named are in their order."""
         source, asked = series.engines[0].source, series.engines[0].settings.backend or []
         rows = [x for x in BACKENDS.values() if x.profiles and x.reads_onnx == source.is_onnx]
@@ -52,14 +52,12 @@ class Profiled:
             raise UsageError(
                 f"{source.facts.name} is profiled by {names}{where}. Add that to --backend."
             )
-        if backward and source.is_onnx:
-            raise UsageError("an ONNX file has no backward pass. Leave out --backward.")
         able.sort(key=lambda x: (asked.index(x.who.backend) if asked else 0, not x.who.env))
-        return cls(able[0], series.points[0], series.original, backward)
+        return cls(able[0], series.points[0], series.original)
 
     def measure(self, session: Session) -> tuple[ModelProfile, list[Case]]:
         engine, found = self.engine, Observed()
-        group = WorkerGroup[ModelEngine](engine.cpu, ModelEngine.launch, session.tick)
+        group = WorkerGroup[ModelEngine](engine.cpu, lambda x, n: x.launch(n), session.tick)
         scheduler = scheduler_for(engine.who.placement, group, self.original, session)
         with group as workers, scheduler, TemporaryDirectory(prefix="jido-") as folder:
             try:
@@ -109,13 +107,14 @@ class Profiled:
         folder: str,
     ) -> dict[str, Any]:
         engine, original = self.engine, self.original
-        order: dict[str, object] = {"folder": folder, "backward": self.backward}
+        order: dict[str, object] = {"folder": folder}
         if original is None:
             language.check_context(engine, self.point)
             feeds = language.random_prompts(engine, self.point)
             (worker,) = load(session, workers, engine, found, 1)
         else:
-            forward = Forward(original, engine, self.point, found)
+            kind = StepRun if isinstance(engine, TrainingEngine) else Forward
+            forward = kind(original, engine, self.point, found)  # type: ignore[arg-type]
             forward.make_file()
             (worker,) = load(session, workers, engine, found, 1)
             forward.bind([worker], whole=False)

@@ -46,7 +46,7 @@ def backend(rows: Sequence[Row]) -> Pick | None:
 def _tuned(rows: Sequence[Row]) -> Iterator[tuple[Tuning, Candidate, Row]]:
     """Each search's choice, with its row."""
     for row in rows:
-        tuning = row.result.tuning
+        tuning = None if row.result.is_training else row.result.tuning
         if tuning and tuning.choice and tuning.choice.case_id == row.case.case_id:
             yield tuning, tuning.choice, row
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from jido.config.options import device_names, make_settings
 from jido.config.problems import make_tasks
-from jido.config.values import as_list, dtype_names, whole
+from jido.config.values import as_list, dtype_names, size, whole
 from jido.errors import UsageError
 from jido.ops import Problem
 from jido.recommend.subject import Subject, read_subject
 
-_AMOUNT = re.compile(r"(\d{1,6}(?:\.\d{1,6})?) ?([MGT])(i?B)?", re.IGNORECASE | re.ASCII)
 _MOST_CONTEXT, _MOST_BATCH = 1 << 24, 4096
 
 
@@ -35,13 +34,6 @@ class Question:
 def _context(text: object) -> int:
     short = re.fullmatch(r"([0-9]{1,5})[kK]", str(text))
     return whole(int(short[1]) * 1024 if short else text, "--context", 8, _MOST_CONTEXT)
-
-
-def _memory(text: object) -> int:
-    """GB is taken as GiB: that is what it means on a GPU's box."""
-    if not (match := _AMOUNT.fullmatch(str(text).strip())) or not float(match[1]):
-        raise UsageError(f"--memory takes a size such as 24GiB, not {str(text)[:40]!r}.")
-    return int(float(match[1]) * (1 << 20 + 10 * "MGT".index(match[2].upper())))
 
 
 def _problems(given: Mapping[str, Any]) -> list[Problem]:
@@ -73,6 +65,6 @@ def read_question(options: Mapping[str, Any]) -> Question:
         context=_context(given["context"]) if "context" in given else None,
         batch=whole(given.get("batch", 1), "--batch", 1, _MOST_BATCH),
         kv_bits=kv_bits,
-        memory_bytes=_memory(given["memory"]) if "memory" in given else None,
+        memory_bytes=size(given["memory"], "--memory") if "memory" in given else None,
         subject=read_subject(str(given["model"])) if "model" in given else None,
     )

@@ -16,6 +16,7 @@ class TuneSettings(Record):
     max_error: float | None = None
     min_agreement: float | None = None
     streams: list[int] = []
+    max_memory_bytes: int | None = None
 
 
 class ModelSettings(Record):

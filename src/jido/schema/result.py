@@ -245,6 +245,10 @@ class Result(Record):
         return self.qualification
 
     @property
+    def is_training(self) -> bool:
+        return bool(self.settings.model and self.settings.model.train)
+
+    @property
     def path(self) -> Path | None:
         """The file that this was read from or saved to."""
         return self._path

@@ -16,6 +16,7 @@ Standing = Literal[
     "over_p99",
     "over_ttft",
     "over_error",
+    "over_memory",
     "changes_predictions",
     "unchecked",
 ]
@@ -48,6 +49,8 @@ class Candidate(Record):
     confirmed: bool = False
     """Its figures are from a new process, after the search."""
     case_id: str
+    peak_memory_bytes: int | None = None
+    """Of a training step."""
 
 
 class Tuning(Record):
@@ -62,6 +65,10 @@ class Tuning(Record):
     """The model as it would be run untuned."""
     gain: float | None = None
     """The choice's throughput over the baseline's, taken in turns."""
+    memory_bytes: int | None = None
+    """What a training step could use, with its headroom."""
+    largest: Candidate | None = None
+    """In training, the largest batch that was within the limits."""
     candidates: list[Candidate] = []
     """The most samples a second first."""
     untried: list[str] = []

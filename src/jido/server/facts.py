@@ -45,7 +45,7 @@ def correct_facts(result: Result) -> None:
         least = min((c.work for c in task if c.work), key=lambda work: work.flops, default=None)
         for case in task:
             case.work = least
-    if result.tuning:
+    if result.tuning and not result.is_training:
         set_limits(result.tuning, asked_of(result))
     if result.profile:
         _correct_profile(result.profile)
@@ -56,7 +56,7 @@ def correct_facts(result: Result) -> None:
 def _correct_case(case: Case, result: Result) -> None:
     if case.is_kernel and (named := _KERNEL_ID.match(case.case_id)):
         case.op, case.shape, case.dtype = named["op"], named["shape"], named["dtype"]
-    if not has_own_operation(case, result):
+    if not (has_own_operation(case, result) or (case.op == "train" and not case.is_kernel)):
         case.work = None
     untimed = result.settings.check_only or case.op in _UNTIMED_OPS
     if case.status == "ok" and not (case.timing or untimed):

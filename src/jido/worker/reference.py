@@ -232,8 +232,11 @@ class ReferenceServer:
         """Any request about a whole model."""
         fields = request.fields
         file, action = ModelFile(**fields.pop("file")), fields.pop("action")
-        self.user_file, self._model = file.path, self._model or ModelWorkload(file)
+        self.user_file = file.path
         try:
+            if file.loss and not self._model:
+                self._model = import_module("jido.worker.training_reference").TrainingWorkload(file)
+            self._model = self._model or ModelWorkload(file)
             return Message("ok", getattr(self._model, action)(**fields))
         except ModuleNotFoundError as error:
             return absent_reply(error)

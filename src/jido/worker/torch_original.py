@@ -75,8 +75,8 @@ def _users_code() -> list[str]:
 class TorchOriginal:
     def __init__(self, file: ModelFile) -> None:
         torch.set_grad_enabled(False)
-        self._file, self._model = file, torch_models.load(file, torch.float32)
-        self.network = self._model.network
+        self._file, self.model = file, torch_models.load(file, torch.float32)
+        self.network = self.model.network
         self._exports: dict[object, str] = {}
         self._only_fixed = False
 
@@ -84,8 +84,8 @@ class TorchOriginal:
         weights = list(self.network.parameters())
         linear, convolution = torch_models.weights_by_kind(self.network)
         return {
-            **self._model.facts,
-            "inputs": self._model.inputs,
+            **self.model.facts,
+            "inputs": self.model.inputs,
             "pad_id": getattr(getattr(self.network, "config", None), "pad_token_id", None),
             "dtype": "fp32",
             "parameters": sum(each.numel() for each in weights),
@@ -96,19 +96,19 @@ class TorchOriginal:
     def examples(self, count: int) -> dict[str, Array]:
         """From a file's own get_inputs(), which alone knows what values are legal."""
         draws: list[list[Any]] = []
-        batch = self._model.facts["usual"]["batch"]
+        batch = self.model.facts["usual"]["batch"]
         while len(draws) * (batch or count) < count:
             drawn = torch_modules.drawn_inputs(self._file.path, len(draws))
             draws.append([x.detach() for x in torch_modules.tensors_in(drawn)])
         joined = (torch.cat(each) if batch else each[0] for each in zip(*draws, strict=True))
         return {
             spec["name"]: (x.float() if x.is_floating_point() else x).numpy()
-            for spec, x in zip(self._model.inputs, joined, strict=True)
+            for spec, x in zip(self.model.inputs, joined, strict=True)
         }
 
     def answer(self, feeds: Mapping[str, Array]) -> tuple[dict[str, Array], bool]:
         """The outputs, and whether it drew random numbers for them."""
-        before, model = torch.get_rng_state(), self._model
+        before, model = torch.get_rng_state(), self.model
         with torch_modules.WithoutCuda():
             outputs = model.outputs(model.module(*model.tensors(feeds, torch.float32)))
         if not outputs:
@@ -117,15 +117,15 @@ class TorchOriginal:
 
     def behaviour(self, feeds: Mapping[str, Array]) -> str:
         """A digest of its code, and of what one pass does, which a configuration may decide."""
-        tensors = self._model.tensors(feeds, torch.float32)
+        tensors = self.model.tensors(feeds, torch.float32)
         torch_modules.seed(0)
         with torch_modules.WithoutCuda(), _Calls(tensors) as calls:
-            self._model.module(*tensors)
+            self.model.module(*tensors)
         return file_cache.digest([*_users_code(), *calls.noted])
 
     def export(self, folder: Path, dtype: str, feeds: Mapping[str, Array]) -> str:
         """With its batch and length left open, unless it can be exported only for one shape."""
-        inputs = self._model.inputs
+        inputs = self.model.inputs
         fixed = [feeds[each["name"]].shape for each in inputs]
         varying = [
             [name if name in _VARYING else size for name, size in zip(x["shape"], y, strict=True)]
@@ -151,7 +151,7 @@ class TorchOriginal:
         feeds: Mapping[str, Array],
         shapes: Sequence[Sequence[int | str]],
     ) -> str:
-        narrow, model = getattr(torch, DTYPES[dtype].spellings[0]), self._model
+        narrow, model = getattr(torch, DTYPES[dtype].spellings[0]), self.model
         if narrow != torch.float32:
             model = torch_models.load(self._file, narrow)
         axes = [{at: d for at, d in enumerate(shape) if isinstance(d, str)} for shape in shapes]

@@ -7,6 +7,7 @@ on each upload, so a field that is derived here is also audited there.
 from jido.analysis.derive.cases import derive_cases, derive_speedups, withdraw_wrong_kernels
 from jido.analysis.derive.older_files import recover_facts
 from jido.analysis.derive.profile import derive_profile
+from jido.analysis.derive.training import derive_training_search
 from jido.analysis.derive.tuning import derive_tuning
 from jido.analysis.health.performance_checks import figures
 from jido.analysis.health.verdict import health_of
@@ -25,7 +26,9 @@ def derive(result: Result) -> None:
     if result.kind == "run":
         withdraw_wrong_kernels(result.results)
     result.totals = weighted_totals(result.results)
-    if result.tuning:
+    if result.tuning and result.is_training:
+        derive_training_search(result, result.tuning)
+    elif result.tuning:
         derive_tuning(result, result.tuning)
     if result.profile:
         derive_profile(result, result.profile)

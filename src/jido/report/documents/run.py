@@ -10,7 +10,16 @@ from jido.analysis.filters import EVERYTHING, Filter
 from jido.analysis.grouping import grouped
 from jido.report import charts, rooflines, scorecard, units, view
 from jido.report.document import Block, Cell, Document, Note, Section, Table, Tiles
-from jido.report.documents import cases, gpu_times, models, parts, profile, qualification, tuning
+from jido.report.documents import (
+    cases,
+    gpu_times,
+    models,
+    parts,
+    profile,
+    qualification,
+    training,
+    tuning,
+)
 from jido.schema.result import Case, Result
 
 _MAX_COLUMNS = 40
@@ -41,6 +50,8 @@ def document(
         sections = qualification.sections(result, evidence, brief)
     elif result.profile:
         sections = profile.sections(result, result.profile, whole.results, brief)
+    elif result.tuning and result.is_training:
+        sections = training.search_sections(result, result.tuning, whole.results, brief)
     elif result.tuning:
         sections = tuning.sections(result, result.tuning, whole.results, brief)
     else:
@@ -78,7 +89,7 @@ def _brief_sections(result: Result) -> Iterator[Section]:
     if contested := {work: found for work, found in fastest.items() if found.behind}:
         yield Section("Fastest", _fastest(result, contested))
     yield Section("Models", _models(result, {}))
-    yield from models.sections(result, brief=True)
+    yield from (training if result.is_training else models).sections(result, brief=True)
 
 
 def _sections(
@@ -91,7 +102,7 @@ def _sections(
     yield Section("Backend by operation", list(_heat_maps(result, tasks)))
     yield Section("Models", _models(result, _BEST_OF))
     if result.kind == "model":
-        yield from models.sections(result, brief=False)
+        yield from (training if result.is_training else models).sections(result, brief=False)
     yield Section("Not run", parts.not_run(result))
     yield parts.plot_section("Speed against size", charts.speed_against_size(result), 2)
     note = "Right of the line is faster than the baseline. Whiskers are 95% intervals."

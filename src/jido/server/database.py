@@ -119,7 +119,7 @@ def _migrate(engine: sa.Engine, if_older: bool) -> None:
         config.attributes["connection"] = connection
         own = MigrationContext.configure(connection).get_current_revision()
         scripts = ScriptDirectory.from_config(config)
-        scripts.get_revision(own)  # It raises for a later jido's.
+        scripts.get_revision(own or "base")  # It raises for a later jido's.
         if if_older and own not in (None, head := scripts.get_current_head()):
             _log.warning("migrating the database from version %s to %s.", own, head)
         if if_older or own is None:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -32,6 +33,7 @@ def nvidia(capability, cuda):
         (nvidia("9.0", "13.0"), "pytorch", "--torch-backend cu130"),
         (nvidia("9.0", "12.4"), "onnxruntime", "onnxruntime-gpu[cuda,cudnn]>=1.23,<1.27"),
         (nvidia("7.0", "13.0"), "triton", "--torch-backend cu126"),
+        (nvidia("7.0", "12.4"), "tensorrt", "tensorrt-cu12>=10,<10.5"),
         (nvidia("12.0", "12.8"), "pytorch", "--torch-backend cu128"),
         (nvidia("9.0", "13.0"), "tensorrt", "tensorrt-cu13"),
         (nvidia("9.0", "13.0"), "tensorrt", "'nvidia-cuda-cupti>=13,<14'"),
@@ -47,6 +49,17 @@ def nvidia(capability, cuda):
 def test_the_build_suits_the_hardware(machine, device, backend, expected):
     here = machine(device)
     assert expected in install_command(choose_build(backend, machine_flavour(here, None), here))
+
+
+def test_python_3_10_gets_builds_that_exist_for_it(machine, monkeypatch):
+    here = machine(nvidia("9.0", "13.0"))
+    monkeypatch.setattr("jido.setup.builds.sys", SimpleNamespace(version_info=(3, 10), platform=""))
+    flavours = [choose_build(x, "cuda 13", here).flavour for x in ("jax", "onnxruntime", "pytorch")]
+    assert flavours == ["cuda 12", "cuda 12", "cuda 13"]
+
+
+def test_no_tensorrt_is_offered_for_pascal(machine):
+    assert choose_build("tensorrt", "cuda 12", machine(nvidia("6.1", "12.4"))) is None
 
 
 def test_every_backend_has_a_build_for_nvidia(machine):

@@ -85,6 +85,8 @@ def _install(names: Sequence[str], cuda: int | None, dry_run: bool) -> int:
     flavour = machine_flavour(found.machine, cuda)
     builds = {name: choose_build(name, flavour, found.machine) for name in names or RUNNABLE}
     if unsuited := [name for name in names if builds[name] is None]:
+        if flavour.startswith("cuda"):
+            raise JidoError(f"{unsuited[0]} has no release that jido can use for a GPU this old.")
         kinds = " or ".join(BACKENDS[unsuited[0]].devices)
         raise JidoError(f"{unsuited[0]} needs a {kinds} GPU. To install it anyway, add --cuda12.")
     for build in filter(None, builds.values()):

@@ -25,6 +25,13 @@ _ONNX = "onnx>=1.18"
 # It times the kernels. The other backends' own CUDA wheels bring it.
 _CUPTI = {"cuda 12": "nvidia-cuda-cupti-cu12", "cuda 13": "nvidia-cuda-cupti>=13,<14"}
 _WITHOUT_CUPTI = ("onnxruntime", "tensorrt", "llama.cpp")
+_VOLTA, _TURING = 7.0, 7.5
+# These builds need Python 3.11. A driver for CUDA 13 also runs CUDA 12.
+_ON_PYTHON_3_10 = {
+    ("onnxruntime", "cuda 13"): "cuda 12",
+    ("jax", "cuda 13"): "cuda 12",
+    ("jax", "rocm"): "cpu",
+}
 _GGML_OPTIONS = {"cuda": "-DGGML_CUDA=ON", "rocm": "-DGGML_HIP=ON", "metal": "-DGGML_METAL=ON"}
 _GGML_COMPILERS = {"cuda": "nvcc", "rocm": "hipcc"}
 
@@ -107,7 +114,7 @@ def machine_flavour(machine: Machine, cuda: int | None) -> str:
         return kind
     versions = [gpu.cuda_version for gpu in _gpus(machine, "cuda") if gpu.cuda_version]
     newest = int(versions[0].split(".")[0]) if versions else None
-    too_old = any(capability < 7.5 for capability in _capabilities(machine))
+    too_old = any(capability < _TURING for capability in _capabilities(machine))
     if cuda == 13 and too_old:
         raise JidoError("CUDA 13 has dropped this GPU's architecture. Use --cuda12.")
     chosen = cuda or (13 if (newest or 0) >= 13 and not too_old else 12)
@@ -123,9 +130,17 @@ def choose_build(backend: str, flavour: str, machine: Machine) -> Build | None:
     """None where it needs an accelerator that the machine lacks, or is another package's."""
     builds = _REQUIREMENTS.get(backend, {})
     flavour = flavour if flavour in builds else "cpu"
+    if sys.version_info < (3, 11):
+        flavour = _ON_PYTHON_3_10.get((backend, flavour), flavour)
     if flavour not in builds:
         return None
     requirements = ("numpy>=1.24", *builds[flavour])
+    if backend == "tensorrt":
+        oldest = min(_capabilities(machine), default=_TURING)
+        if oldest < _VOLTA:
+            return None
+        if oldest < _TURING:  # 10.5 dropped Volta.
+            requirements = tuple(x + ",<10.5" if "tensorrt" in x else x for x in requirements)
     if sys.platform == "linux" and backend in _WITHOUT_CUPTI and flavour in _CUPTI:
         requirements += (_CUPTI[flavour],)
     if backend == "llama.cpp":

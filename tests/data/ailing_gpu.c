@@ -1,6 +1,6 @@
 /* Error counters, topology and events. They answer only where STANDIN_NOTES is set, whose words are:
  * lost, dead_link, limit_w, reasons, tenant, ecc, old_ecc, remap_pending, remap_failed, xid, closed,
- * generation, max_generation, width, nvlinks
+ * generation, max_generation, width, nvlinks, recoveries (-1: unreadable)
  */
 #define OPEN if (!getenv("STANDIN_NOTES") || noted("closed", gpus)) return NVML_ERROR_NOT_SUPPORTED;
 
@@ -39,5 +39,17 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *out, unsig
     static long told;
     if (noted("xid", listened) == told) return NVML_ERROR_TIMEOUT;
     out->eventData = told = noted("xid", listened);
+    return 0;
+}
+
+/* As from Blackwell on: a link's recoveries are a field, and the older counter is absent. */
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t g, int count, nvmlFieldValue_t *fields) {
+    OPEN
+    for (nvmlFieldValue_t *field = fields; field < fields + count; field++) {
+        int known = field->fieldId == NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS && noted("recoveries", g) >= 0;
+        field->nvmlReturn = known ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+        field->valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+        field->value.ullVal = field->scopeId == 2 ? noted("recoveries", g) : 0;
+    }
     return 0;
 }

@@ -438,7 +438,7 @@ def captures(tool):
 
 
 def opened(path):
-    found = inspect_file(str(path))
+    found = inspect_file(str(path))[0]
     found.findings += judge(found)
     assert found.tool == path.parent.name
     assert not {"below_normal", "implausible", "cut_short"} & set(codes(found))

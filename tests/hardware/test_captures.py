@@ -65,9 +65,9 @@ def facts_of(found, device):
 def test_inventories(path):
     if path.name.startswith(HEADERLESS):
         with pytest.raises(jido.JidoError, match="without a header"):
-            inspect_file(str(path))
+            inspect_file(str(path))[0]
         return
-    found, expected = inspect_file(str(path)), expected_of(path)
+    found, expected = inspect_file(str(path))[0], expected_of(path)
     assert found.tool == path.parent.name
     assert len(found.devices) == expected["device_count"]
     for device, wanted in zip(found.devices, expected["devices"], strict=True):
@@ -84,7 +84,7 @@ def test_inventories(path):
 
 @captures("nvidia-smi/error_*", "nvidia-smi/topo_*error*")
 def test_errors(path):
-    found, expected = inspect_file(str(path)), expected_of(path)
+    found, expected = inspect_file(str(path))[0], expected_of(path)
     (finding,) = found.findings
     assert (found.devices, finding.code) == ([], expected["error"])
     assert expected.get("pci_bus_id", "") in finding.message
@@ -95,26 +95,26 @@ def test_errors(path):
 @captures("nvidia-smi/version_*")
 def test_versions(path):
     expected = {name.removesuffix("_version"): value for name, value in expected_of(path).items()}
-    assert inspect_file(str(path)).versions == expected
+    assert inspect_file(str(path))[0].versions == expected
 
 
 @captures("nvidia-smi/list_*")
 def test_mig_list(path):
-    (gpu,), expected = inspect_file(str(path)).devices, expected_of(path)
+    (gpu,), expected = inspect_file(str(path))[0].devices, expected_of(path)
     assert [gpu.name] == expected["names"]
     assert [part.profile for part in gpu.mig_slices] == expected["mig_profiles"]
 
 
 @captures("nvidia-smi/nvlink_*")
 def test_nvlink(path):
-    gpus, expected = inspect_file(str(path)).devices, expected_of(path)
+    gpus, expected = inspect_file(str(path))[0].devices, expected_of(path)
     assert [gpu.nvlink_active_links for gpu in gpus] == expected["active_links"]
     assert {gpu.nvlink_link_gbs for gpu in gpus} == {expected.get("link_gb_s")}
 
 
 @captures("nvidia-smi/topo_[4h]*", "nvidia-smi/topo_windows_610*")
 def test_topology(path):
-    found, expected = inspect_file(str(path)), expected_of(path)
+    found, expected = inspect_file(str(path))[0], expected_of(path)
     assert [gpu.cpu_affinity for gpu in found.devices] == expected["cpu_affinity"]
     assert [gpu.numa_node for gpu in found.devices] == expected["numa_affinity"]
     assert found.nics == expected.get("nics", {})
@@ -124,7 +124,7 @@ def test_topology(path):
 
 @captures("rocminfo/*")
 def test_rocminfo(path):
-    devices, expected = inspect_file(str(path)).devices, expected_of(path)
+    devices, expected = inspect_file(str(path))[0].devices, expected_of(path)
     assert sum(device.kind == "npu" for device in devices) == expected["npu_count"]
     got = [
         [d.compute_capability, d.name, d.sm_count, d.max_clock_mhz, mib(d.memory_bytes)]
@@ -137,7 +137,7 @@ def test_rocminfo(path):
 
 @captures("sycl-ls/*")
 def test_sycl(path):
-    devices, expected = inspect_file(str(path)).devices, expected_of(path)
+    devices, expected = inspect_file(str(path))[0].devices, expected_of(path)
     assert [device.name for device in devices] == expected.get("intel_gpu_names", [])
     assert all(device.driver_version == expected["level_zero_driver"] for device in devices)
 
@@ -146,7 +146,7 @@ def test_sycl(path):
 def test_cpuinfo(path, folder):
     expected = expected_of(path)
     cpu = jido.scan(replay=mirror(folder, {"proc/cpuinfo": path.read_text()})).machine.cpu
-    assert cpu == inspect_file(str(path)).cpu
+    assert cpu == inspect_file(str(path))[0].cpu
     assert cpu.usable_cores == expected["processor_entries"]
     assert set(expected.get("flags_present", [])) <= set(cpu.flags)
     assert not set(expected.get("flags_absent", [])) & set(cpu.flags)
@@ -167,7 +167,7 @@ def test_cpuinfo(path, folder):
 
 @captures("macos/*")
 def test_macos(path):
-    found, expected = inspect_file(str(path)), expected_of(path)
+    found, expected = inspect_file(str(path))[0], expected_of(path)
     assert found.cpu.model == expected.get("model_name", expected.get("chip"))
     assert found.cpu.logical_cores == expected.get("logical_cpus", expected.get("cpu_cores"))
     assert mib(found.memory_bytes) == expected["memory_total_mib"]

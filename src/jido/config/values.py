@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import webencodings
+
 from jido.backends import BACKEND_SPELLINGS, BACKENDS, RUNNABLE, plugins
 from jido.dtypes import DTYPES, SPELLINGS
 from jido.errors import UsageError, failing_to, unknown_name
@@ -183,7 +185,8 @@ def read_file(path: Path, kind: str) -> bytes:
 
 
 def read_text(path: Path, kind: str) -> str:
+    """UTF-8, or the UTF-16 that a byte order mark announces, as Windows PowerShell saves it."""
     try:
-        return read_file(path, kind).decode("utf-8-sig")
+        return webencodings.decode(read_file(path, kind), "utf-8", "strict")[0]
     except UnicodeDecodeError as error:
         raise UsageError(f"the {kind} {path} is not UTF-8 text. Save it as UTF-8.") from error

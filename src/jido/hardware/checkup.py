@@ -25,6 +25,7 @@ def take_checkup(devices: Sequence[Device]) -> Checkup:
         states = pool.map(lambda d: _state(host, d, found.machine.devices, names), devices)
         return Checkup(
             gpus=dict(zip((device.id for device in devices), states, strict=True)),
+            network=found.machine.network,
             lost_gpus=sum(each.code == "gpu_lost" for each in found.environment.findings),
             shared_memory_bytes=shared_memory_bytes(host),
             logged_xids=_logged_xids(host) if devices[0].vendor == "nvidia" else None,

@@ -8,14 +8,20 @@ from collections import Counter
 import archspec.cpu
 import psutil
 
+from jido import tables
 from jido.hardware import resources
 from jido.hardware.formats import cpuinfo, macos, values
+from jido.hardware.formats.values import cpu_list
 from jido.hardware.host import Host
 from jido.schema.machine import Cache, CoreType, Cpu
 
 _CPUS = "/sys/devices/system/cpu"
 _NODES = "/sys/devices/system/node"
-_MAX_CPUS = 1 << 16
+_ZEN: dict[int | None, list[str]] = {
+    23: ["zen", "zen2"],
+    25: ["zen3", "zen4"],
+    26: ["zen5", "zen6"],
+}
 
 
 def read_cpu(host: Host) -> Cpu:
@@ -33,7 +39,7 @@ def read_cpu(host: Host) -> Cpu:
     if cpu.physical_cores is None:
         cpu.physical_cores = host.fact("physical_cores", lambda: psutil.cpu_count(logical=False))
     cpu.architecture = host.fact("architecture", platform.machine)
-    cpu.microarchitecture = host.fact("microarchitecture", _microarchitecture)
+    cpu.microarchitecture = _named(cpu, host.fact("microarchitecture", _microarchitecture))
     cpu.affinity_cores = host.fact("affinity_cores", lambda: len(psutil.Process().cpu_affinity()))
     cpu.quota_cores = resources.cpu_quota_cores(host)
     # Rounded down: one thread too many for a quota is throttled throughout.
@@ -43,17 +49,21 @@ def read_cpu(host: Host) -> Cpu:
     return cpu
 
 
+def _named(cpu: Cpu, by_flags: str | None) -> str | None:
+    """The flags point to an older design if a hypervisor masks one, or archspec lacks the new."""
+    if cpu.family == 6:
+        names = tables.load("x86_models")["intel"].get(f"0x{cpu.model_number:02X}", [])
+        # One model number covers Skylake and Cascade Lake, which only the flags tell apart.
+        return by_flags if by_flags in names else names[0] if len(names) == 1 else None
+    if cpu.family == 25 and by_flags == "zen3" and "avx512f" in cpu.flags:
+        return "zen4"
+    return by_flags if by_flags in _ZEN.get(cpu.family, [by_flags]) else None
+
+
 def _microarchitecture() -> str | None:
     found = archspec.cpu.host()
     # A virtual machine that masks one flag gets a generic level, which says nothing.
     return None if found.vendor == "generic" else str(found.name)
-
-
-def cpu_list(text: str | None) -> set[int]:
-    ranges = re.findall(r"(\d{1,6})(?:-(\d{1,6}))?", text or "")
-    return {
-        n for low, high in ranges for n in range(int(low), min(int(high or low), _MAX_CPUS) + 1)
-    }
 
 
 def _sharing(host: Host, cpus: set[int], file: str) -> dict[int, set[int]]:

@@ -12,6 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any, Literal, Protocol
 
+import webencodings
+
 from jido.errors import UsageError
 
 TIMEOUT_VARIABLE = "JIDO_TOOL_TIMEOUT"
@@ -66,8 +68,8 @@ class FolderHost:
 
     def read(self, path: str) -> str | None:
         try:
-            with open(self._locate(path), encoding="utf-8-sig", errors="replace") as file:
-                return file.read(MAX_OUTPUT_BYTES).strip()
+            with open(self._locate(path), "rb") as file:
+                return _text(file).replace("\r\n", "\n").strip()
         except (OSError, ValueError):
             return None
 
@@ -163,8 +165,9 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _text(file: IO[bytes]) -> str:
-    file.seek(0)
-    return file.read(MAX_OUTPUT_BYTES).decode("utf-8", "replace")
+    if file.seekable():
+        file.seek(0)
+    return webencodings.decode(file.read(MAX_OUTPUT_BYTES), "utf-8")[0]
 
 
 def read_int(host: Host, path: str) -> int | None:

@@ -2,15 +2,16 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import webencodings
 
 from jido.errors import JidoError
 from jido.hardware import node_health
 from jido.hardware.devices import number
 from jido.hardware.findings import device_findings
-from jido.hardware.formats import errors, kernel_log
+from jido.hardware.formats import errors, kernel_log, launchers
 from jido.hardware.formats.readers import BENCHMARKS, INVENTORIES, OutputReader
 from jido.hardware.formats.values import Malformed
 from jido.hardware.host import MAX_OUTPUT_BYTES
@@ -26,7 +27,7 @@ _SMI_TOOLS = ("nvidia-smi", "amd-smi", "rocm-smi")
 _HINTS = (
     (r"\AGGUF", "it is a model. Use jido model, or jido recommend --model"),
     (r'"format": "jido"', "it is a result. Use jido report"),
-    (r"\0", "it is not UTF-8 text. Save it as UTF-8"),
+    (r"\0", "it is not UTF-8 text, or UTF-16 with a byte order mark. Save it as UTF-8"),
     (
         r"(?m)^[^,\n]*(,[^,\n]*){0,3}(NVIDIA|GeForce|Tesla|Quadro|nvgpu)[^,\n]*,",
         "it looks like nvidia-smi's CSV without a header, so its columns are unknown. "
@@ -37,44 +38,17 @@ _HINTS = (
 _KNOWN = (
     "nvidia-smi, amd-smi, rocm-smi, rocminfo, sycl-ls, lspci, lscpu, cpuinfo, sysctl, "
     "system_profiler, nvbandwidth, nccl-tests, mamf-finder, gpu-burn, dcgmi diag, "
-    "p2pBandwidthLatencyTest, llama-bench, dmesg"
+    "p2pBandwidthLatencyTest, llama-bench, ibstat, ib_write_bw, dmesg"
 )
-_STREAM = r"\[[\w@,.:-]{1,80}\](?:\[[\w.:-]{1,80}\])?<std(?:out|err)>:"
-# What Docker and CI, Open MPI, torchrun, srun, MPICH and a quoted reply put before each line.
-_LINE_PREFIX = re.compile(
-    r" *(?:\d{4}-\d\d-\d\dT[\d:.]{8,18}Z(?: |$))?"
-    rf"(?:{_STREAM}|\[(?:rank|default)\d{{1,6}}\]:|(?:(\d{{1,6}}:|\[\d{{1,6}}\])|>)(?= |$))?"
-)
-_HOST_PREFIX = re.compile(r"^[a-z][a-z0-9.-]{0,62}:(?= |$)", re.MULTILINE)
+_ESCAPE = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 _Part = tuple[OutputReader, Inspection]
 
 
 def _plain(text: str) -> str:
     # Colour and cursor codes, and the no-break spaces of text copied from a web page.
-    text = re.sub(r"\x1b\[[0-9;]*[mK]", "", text).replace("\N{NO-BREAK SPACE}", " ")
-    text = "\n".join(line.rstrip() for line in text.splitlines() if line.strip())
+    text = _ESCAPE.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
     return re.sub(r"[ \t]{200,}", " ", text)
-
-
-def _without_tags(line: str) -> str:
-    """A launcher tags each write, and nccl-tests writes one row in three parts."""
-    prefix = _LINE_PREFIX.match(line)
-    if not (prefix and prefix[0].strip()):
-        return line
-    rest = re.sub(_STREAM, " ", line[prefix.end() :])
-    if prefix[1] and rest.lstrip()[:1].isdecimal():
-        return rest.replace(f"{prefix[1]} ", " ")
-    return rest
-
-
-def _without_prefixes(text: str) -> str:
-    text = "\n".join(map(_without_tags, text.splitlines()))
-    # pdsh names the host. Only by starting most lines does that differ from a tool's own label.
-    for host, count in Counter(_HOST_PREFIX.findall(text)).most_common(1):
-        if count > max(text.count("\n") / 2, 2):
-            return re.sub(f"(?m)^{re.escape(host)}", "", text)
-    return text
 
 
 def _parts(text: str, bare: str) -> list[_Part]:
@@ -116,6 +90,7 @@ def _add_other(found: Inspection, reader: OutputReader, other: Inspection) -> No
         message = f"The file also holds a log of {other.tool}. To read it, save it on its own."
         found.findings.append(Notice(code="several_runs", message=message))
         return
+    found.network = found.network or other.network
     found.cpu, found.xids = found.cpu or other.cpu, found.xids or other.xids
     if other.tool == found.tool and not found.devices:
         found.devices, found.not_checked = other.devices, other.not_checked
@@ -136,10 +111,9 @@ def _unread(text: str, readers: Sequence[OutputReader]) -> Iterator[Notice]:
         )
 
 
-def inspect_text(text: str) -> Inspection:
-    """Raises `Malformed` with the cause."""
-    text = _plain(text)
-    bare = _without_prefixes(text)
+def _inspect(text: str) -> Inspection:
+    text = "\n".join(line.rstrip() for line in text.splitlines() if line.strip())
+    bare = launchers.without_tags(text)
     parts = _parts(text, bare)
     complaints = errors.read(text)
     if not parts:
@@ -161,14 +135,59 @@ def inspect_text(text: str) -> Inspection:
     return found
 
 
-def inspect_file(path: str) -> Inspection:
+def _each_host(text: str) -> list[Inspection]:
+    """Empty unless the text has labels, and they are a launcher's."""
+    found = []
+    for host, own in launchers.by_host(text).items():
+        try:
+            found.append(_inspect(own))
+        except Malformed as error:
+            if not host:
+                continue  # A prompt, or the launcher's own words.
+            said = own.strip().partition("\n")[0][:80]
+            message = f'Not checked, because {error}. Its output begins "{said}".'
+            found.append(
+                Inspection(tool=None, findings=[Notice(code="unreadable", message=message)])
+            )
+        found[-1].host = host or None
+    read = [each for each in found if each.host and each.tool]
+    # The ranks of one collective are one run, which the first of them reports.
+    reports = [each.tool for each in read if each.devices or each.measurements]
+    tasks = any((each.host or "").startswith("task ") for each in read)
+    return [] if not read or (tasks and reports == ["nccl-tests"]) else found
+
+
+def inspect_hosts(text: str) -> list[Inspection]:
+    """One for each host or task whose output the text holds. Raises `Malformed` with the cause."""
+    text = _plain(text)
+    found = _each_host(text) or [_inspect(text)]
+    named = {each.host: each for each in found}
+    for launcher, host, said in launchers.failures(text) if any(named) else ():
+        if host not in named:
+            found.append(named.setdefault(host, Inspection(tool=launcher, host=host)))
+        message = f'{launcher} reports "{said[:160]}", so its output may be missing or incomplete.'
+        named[host].findings.append(Notice(code="tool_failed", message=message))
+    return found
+
+
+def inspect_text(text: str) -> Inspection:
+    """The output of one host. Raises `Malformed` with the cause."""
+    found, *others = inspect_hosts(text)
+    if others:
+        raise Malformed("it holds the output of several hosts")
+    found.host = None
+    return found
+
+
+def inspect_file(path: str) -> list[Inspection]:
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_OUTPUT_BYTES + 1)
         if len(content) > MAX_OUTPUT_BYTES:
             raise Malformed(f"it is over the limit of {MAX_OUTPUT_BYTES >> 20} MiB")
-        found = inspect_text(content.decode("utf-8-sig", "replace"))
+        found = inspect_hosts(webencodings.decode(content, "utf-8")[0])
     except (OSError, Malformed) as error:
         raise JidoError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from error
-    found.file = path
+    for each in found:
+        each.file = path
     return found

@@ -1,11 +1,11 @@
-"""Apply the health rules to a machine's GPUs and kernel log, and say which could be applied."""
+"""Apply the health rules to a machine's GPUs, network and kernel log, and say which applied."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from shutil import disk_usage
 from typing import NamedTuple
 
-from jido import gpu_faults, tables
+from jido import gpu_faults, network_faults, tables
 from jido.hardware.formats import amdgpu_log, kernel_log
 from jido.hardware.host import Host, LiveHost
 from jido.schema.device import Device, GpuReading
@@ -29,24 +29,37 @@ def _peers(gpu: Device) -> list[int]:
     return [int(path[2:]) if path[:2] == "NV" and path[2:].isdecimal() else 0 for path in paths]
 
 
-def _links_in_topology(gpu: Device, twins: Sequence[Device]) -> str | None:
-    best = [max(_peers(twin), default=0) for twin in twins]
+class _Twins:
+    """The most that any GPU of one model shows. A file may list thousands."""
+
+    def __init__(self, gpus: Sequence[Device]) -> None:
+        self.count = len(gpus)
+        self.active_links = max(gpu.nvlink_active_links or 0 for gpu in gpus)
+        self.power_limit_w = max(gpu.power_limit_w or 0 for gpu in gpus)
+        self.links_to_a_peer = max(max(_peers(gpu), default=0) for gpu in gpus)
+        self.cut_off = sum(map(_is_cut_off, gpus))
+
+
+def _is_cut_off(gpu: Device) -> bool:
+    return _peers(gpu).count(0) > 1
+
+
+def _links_in_topology(gpu: Device, twins: _Twins) -> str | None:
     own = max(_peers(gpu), default=0)
     # Bridges join pairs, and may leave a card out. Only on a board do all others reach each other.
-    others = [_peers(twin) for twin in twins if twin is not gpu]
-    on_a_board = len(others) > 2 and all(peers.count(0) <= 1 for peers in others)
-    if max(best) < _FEWEST_LINKS_OF_AN_EVEN_BOARD or not (own or on_a_board):
+    on_a_board = twins.count > 3 and twins.cut_off == _is_cut_off(gpu)
+    if twins.links_to_a_peer < _FEWEST_LINKS_OF_AN_EVEN_BOARD or not (own or on_a_board):
         return None
-    return gpu_faults.dead_link(own, max(best))
+    return gpu_faults.dead_link(own, twins.links_to_a_peer)
 
 
-def _nvlinks(gpu: Device, twins: Sequence[Device]) -> Iterator[_Rule]:
+def _nvlinks(gpu: Device, twins: _Twins) -> Iterator[_Rule]:
     built = tables.gpu(gpu.name).get("nvlinks") if gpu.is_whole else None
     active = gpu.nvlink_active_links
-    most = max(twin.nvlink_active_links or 0 for twin in twins)
+    most = twins.active_links
     if active is not None and gpu.is_whole:
         # A lone GPU in a virtual machine has its NVLinks switched off.
-        few = gpu_faults.few_links(active, built) if active or len(twins) > 1 else None
+        few = gpu_faults.few_links(active, built) if active or twins.count > 1 else None
         dead = gpu_faults.dead_link(active, most)
         yield _Rule("NVLinks", True, {"dead_link": dead, "few_links": None if dead else few})
     elif _peers(gpu):
@@ -55,8 +68,8 @@ def _nvlinks(gpu: Device, twins: Sequence[Device]) -> Iterator[_Rule]:
         yield _Rule("NVLinks", False, {})
 
 
-def _power(gpu: Device, twins: Sequence[Device]) -> _Rule:
-    limit, most = gpu.power_limit_w, max(twin.power_limit_w or 0 for twin in twins)
+def _power(gpu: Device, twins: _Twins) -> _Rule:
+    limit, most = gpu.power_limit_w, twins.power_limit_w
     if gpu.default_power_limit_w:
         return _Rule("power limit", bool(limit), {"power_capped": gpu_faults.power_capped(gpu)})
     # A name that nvidia-smi's table cut short may stand for several models.
@@ -83,7 +96,7 @@ def _tenants(count: int | None) -> str | None:
     return f"is in use by {count} process{'' if count == 1 else 'es'}, which may slow a benchmark."
 
 
-def _rules(gpu: Device, twins: Sequence[Device]) -> Iterator[_Rule]:
+def _rules(gpu: Device, twins: _Twins) -> Iterator[_Rule]:
     now = gpu.reading or GpuReading()
     yield _Rule(
         "PCIe width",
@@ -124,6 +137,8 @@ def _rules(gpu: Device, twins: Sequence[Device]) -> Iterator[_Rule]:
     yield from _nvlinks(gpu, twins)
     counted = now.pcie_replays is not None or now.nvlink_recoveries is not None
     yield _Rule("link errors", counted, {"link_errors": _link_errors(now)})
+    if gpu.nvlink_active_links and now.nvlink_recoveries is None:
+        yield _Rule("NVLink errors", False, {})
     yield _Rule("other processes", now.tenants is not None, {"other_tenant": _tenants(now.tenants)})
 
 
@@ -132,8 +147,9 @@ def _applied(devices: Sequence[Device]) -> Iterator[tuple[Device, _Rule]]:
     gpus = [device for device in devices if device.kind == "gpu"]
     for gpu in gpus:
         models.setdefault(gpu.name, []).append(gpu)
+    twins = {name: _Twins(same) for name, same in models.items()}
     for gpu in gpus:
-        yield from ((gpu, rule) for rule in _rules(gpu, models[gpu.name]))
+        yield from ((gpu, rule) for rule in _rules(gpu, twins[gpu.name]))
 
 
 def faults(devices: Sequence[Device]) -> Iterator[Notice]:
@@ -198,6 +214,11 @@ def _fatal_errors() -> list[dict[str, str]] | None:
 def add_health(host: Host, machine: Machine, environment: Environment) -> None:
     gpus = [d for d in machine.devices if d.kind == "gpu" and d.vendor in ("nvidia", "amd")]
     environment.checked, environment.not_checked = coverage(machine.devices)
+    if machine.network:
+        checked, not_checked = network_faults.coverage(machine.network, bool(gpus))
+        environment.checked += checked
+        environment.not_checked += not_checked
+        environment.findings += network_faults.faults(machine.network)
     if not gpus:
         return
     errors = host.fact("fatal_gpu_errors", _fatal_errors)

@@ -77,6 +77,7 @@ def _reading(gpu: dict[str, Any]) -> GpuReading:
         remap_failed=None if failed is None else bool(failed),
         needs_reset=gpu.get("needs_reset"),
         pcie_replays=gpu.get("replays"),
+        nvlink_recoveries=gpu.get("recoveries"),
         tenants=gpu.get("tenants"),
     )
 
@@ -96,6 +97,7 @@ def read_state(host: Host, uuid: str, names: Mapping[str, str]) -> GpuState:
         remapped_rows=sum(rows[:2]) if rows else gpu.get("retired_pages"),
         nvlink_active_links=gpu.get("nvlinks"),
         nvlink_errors=gpu.get("recoveries"),
+        nvlink_errors_read=gpu.get("recoveries") is not None,
         pcie_width=gpu.get("width") or None,
         paths={names[peer]: path for peer, path in gpu.get("paths", {}).items()},
     )

@@ -78,7 +78,9 @@ class RecordingHost:
         files = {
             scrubber.path(path): scrubber.text(path, text) for path, text in self._files.items()
         }
-        files[_INDEX] = scrubber.without_home(self._index.model_dump_json(indent=1))
+        files[_INDEX] = scrubber.without_guids(
+            scrubber.without_home(self._index.model_dump_json(indent=1))
+        )
         with failing_to(f"write to {self._folder}"):
             for path, text in files.items():
                 target = self._folder / path.lstrip("/")

@@ -18,6 +18,7 @@ from jido.hardware.cpu import read_cpu
 from jido.hardware.findings import findings
 from jido.hardware.formats import macos, sycl
 from jido.hardware.host import Host, LiveHost
+from jido.hardware.network import read_network
 from jido.hardware.node_health import add_health
 from jido.hardware.nvidia import survey_nvidia
 from jido.hardware.recording import RecordingHost, Replay
@@ -139,6 +140,7 @@ def scan_host(host: Host) -> Scan:
         surveys = [future.result() for future in surveying]
         environment = reading.result()
     machine.devices, machine.hidden_devices = devices.join(bus, surveys)
+    machine.network = read_network(host, machine)
     machine.fingerprint = fingerprint(machine, bus)
     if machine.cpu.family:
         machine.former_fingerprint = fingerprint(machine, bus, with_family=False)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 
 HIDDEN = "removed"
+GUID_NAME = re.compile(r"(?<=[a-z]x)[0-9a-f]{16}\b")
+"""udev can name an RDMA adapter after its GUID, as in ibx0c42a10300a1b2c3."""
 _KEY = (
     r"[\w ()-]{0,40}?(?:serial|host_?name|unique id|guid|clusteruuid|fru_id|\bpdi\b)[\w ()-]{0,40}"
 )
@@ -52,6 +54,7 @@ class Scrubber:
         self._aliases = {
             part: f"group{n}" for n, part in enumerate(parts) if part not in ("", "..")
         }
+        self._guids: dict[str, str] = {}
         self._mounts = {
             name
             for line in cgroups.splitlines()
@@ -62,9 +65,13 @@ class Scrubber:
     def _aliased(self, path: str) -> str:
         return "/".join(self._aliases.get(part, part) for part in path.split("/"))
 
+    def without_guids(self, text: str) -> str:
+        guids = self._guids
+        return GUID_NAME.sub(lambda guid: guids.setdefault(guid[0], f"{len(guids):016x}"), text)
+
     def path(self, path: str) -> str:
         if not path.startswith(_CGROUP_ROOT):
-            return path
+            return self.without_guids(path)
         first, slash, rest = path.removeprefix(_CGROUP_ROOT).partition("/")
         first = first if first in self._mounts else self._aliased(first)
         return _CGROUP_ROOT + first + slash + self._aliased(rest)

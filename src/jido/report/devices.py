@@ -9,6 +9,7 @@ from jido.report.document import Cell, Fact
 from jido.report.units import joined, words
 from jido.schema.device import Device
 from jido.schema.machine import Cpu, Environment, Machine
+from jido.schema.network import Network
 
 _STATES = {"no_driver": "no working driver", "driver_only": "driver only, not listed by any tool"}
 _OWN = {"id", "uuid", "pci_address", "numa_node", "reading"}
@@ -22,7 +23,8 @@ def _cores(cpu: Cpu, live: bool) -> str:
     return joined(
         cpu.physical_cores and f"{cpu.physical_cores} physical",
         cpu.logical_cores and f"{cpu.logical_cores} logical",
-        live and f"{cpu.usable_cores} usable" + (f" ({limits})" if limits else ""),
+        (live or cpu.usable_cores < (cpu.logical_cores or 0))
+        and f"{cpu.usable_cores} usable" + (f" ({limits})" if limits else ""),
     )
 
 
@@ -146,3 +148,19 @@ def device_pairs(devices: Sequence[Device]) -> Iterator[Fact]:
     for ids, title, details in device_facts(devices):
         yield ids, Cell(title, "warn" if title.endswith(tuple(_STATES.values())) else "")
         yield from ((f"  {label}", text) for label, text in details.items() if text)
+
+
+def network_pairs(network: Network | None) -> Iterator[Fact]:
+    """Ports that are alike come once, so the odd one out stands out."""
+    if network is None:
+        return
+    kinds: dict[str, list[str]] = {}
+    for port in network.ports:
+        rate = port.rate_gbits and f"{port.rate_gbits:g} Gb/s"
+        kind = joined(port.link_layer, port.state or "state unknown", rate)
+        kinds.setdefault(kind, []).append(port.name)
+    for kind, names in kinds.items():
+        yield units.count(len(names), "port"), f"{kind}: {' '.join(names)}"
+    acs = None if network.acs_bridges is None else "on" if network.acs_bridges else "off"
+    set_up = ("GPUDirect", network.gpudirect), ("IOMMU", network.iommu), ("ACS", acs)
+    yield from ((name, value) for name, value in set_up if value)

@@ -125,8 +125,17 @@ def _tokens(found: Inspection) -> _Contents:
     return [("run", shared)], Table([*varied, "test", "tokens/s"], rows, "<" * len(varied) + "<>")
 
 
+def _writes(found: Inspection) -> _Contents:
+    rows = []
+    for (adapter, way), own in grouped(found.measurements, lambda x: (x.device, x.name)).items():
+        last = max(own, key=lambda each: each.size or 0)
+        rows.append([adapter or "", way, f"{last.size:,} B", f"{last.value:.2f}"])
+    return [], Table(["adapter", "", "largest message", "Gb/s"], rows, "<<>>")
+
+
 _LOGS: dict[str, Callable[[Inspection], _Contents]] = {
     "gpu-burn": _burn,
+    "perftest": _writes,
     "dcgmi": lambda found: ([], None),
     "p2pBandwidthLatencyTest": _peers,
     "llama-bench": _tokens,
@@ -146,6 +155,7 @@ def _inventory(found: Inspection) -> Iterator[Fact]:
     for device, readings in groupby(found.measurements, key=lambda each: each.device):
         texts = (f"{r.name.replace('_', ' ')} {r.value:g} {r.unit}" for r in readings)
         yield f"{device} then", ", ".join(texts)
+    yield from devices.network_pairs(found.network)
     yield "nics", ", ".join(name or key for key, name in (found.nics or {}).items())
 
 
@@ -159,14 +169,14 @@ def _section(found: Inspection) -> Section:
         pairs: list[Fact] = [("gpus listed", listed), versions, *own]
     else:
         pairs, table = [*_inventory(found), *([] if found.devices else [versions])], None
-        if not (found.devices or found.cpu or found.findings or found.versions):
+        if not (found.devices or found.cpu or found.network or found.findings or found.versions):
             pairs.append(("devices", "It lists no device that jido reads from this tool."))
     pairs += devices.coverage_pairs(found.checked, found.not_checked)
     blocks: list[Block] = [Facts([pair for pair in pairs if pair[1]])]
     if table and table.rows:
         blocks.append(table)
     blocks += (Note(each.message, _TONES.get(each.code, "warn"), "-") for each in found.findings)
-    return Section(f"{found.file}: {found.tool}", blocks)
+    return Section(": ".join(filter(None, [found.file, found.host, found.tool])), blocks)
 
 
 def render(inspections: Sequence[Inspection], width: int) -> Iterator[Text]:

@@ -47,6 +47,7 @@ class GpuState(GpuReading):
     nvlink_active_links: int | None = None
     nvlink_errors: int | None = None
     """Checkups store the count of `nvlink_recoveries` under this name."""
+    nvlink_errors_read: bool | None = None
     pcie_width: int | None = None
     paths: dict[str, str] | None = None
     """How each other GPU is reached, in the terms of `nvidia-smi topo`."""

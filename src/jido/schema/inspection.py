@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from jido.schema.device import Device
 from jido.schema.machine import Cpu
+from jido.schema.network import Network
 from jido.schema.qualification import Xid
 from jido.schema.record import Notice, Record
 
@@ -29,6 +30,8 @@ class Measurement(Record):
 
 class Inspection(Record):
     file: str | None = None
+    host: str | None = None
+    """As a launcher labelled it: a host, a set of hosts, a container or a task."""
     tool: str | None
     devices: list[Device] = []
     measurements: list[Measurement] = []
@@ -43,3 +46,4 @@ class Inspection(Record):
     cpu: Cpu | None = None
     memory_bytes: int | None = None
     nics: dict[str, str | None] = {}
+    network: Network | None = None

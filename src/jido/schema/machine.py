@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from jido.schema.device import Device
+from jido.schema.network import Network
 from jido.schema.record import Notice, Record
 
 # Linux has named these since 2018 or before. A kernel upgrade can add the later ones.
@@ -70,6 +71,8 @@ class Machine(Record):
     devices: list[Device] = []
     hidden_devices: list[Device] = []
     """In the machine, but kept from this process by a container or a variable."""
+    network: Network | None = None
+    """None without an InfiniBand or RoCE port."""
 
     @property
     def fingerprints(self) -> list[str]:

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from jido import gpu_faults, tables
+from jido import gpu_faults, network_faults, tables
 from jido.analysis.expected import copies_by_pcie, model_facts
 from jido.analysis.grouping import grouped
 from jido.schema.device import Device, GpuReading, GpuState
 from jido.schema.qualification import Checkup, Conditions, Finding, Outcome, Qualification, Step
 from jido.schema.result import Result
+from jido.wording import some
 
 _REPEATS = 3
 
@@ -170,6 +171,31 @@ def shared_memory(node: Node) -> Iterator[Finding]:
         yield _found("small_shared_memory", "warn", None, message)
 
 
+def network(node: Node) -> Iterator[Finding]:
+    """ACS needs root, so only the scan's `not_checked` says where the set-up could not be read."""
+    if found := node.before.network:
+        yield from (_found(x.code, "warn", None, x.message) for x in network_faults.faults(found))
+        if network_faults.coverage(found)[1]:
+            yield unread(None, "The state of the network's ports")
+
+
+def same_ports(node: Node) -> Iterator[Finding]:
+    had, has = node.before.network, (node.qualification.after or Checkup()).network
+    later = {port.name: port for port in has.ports} if has else {}
+    uncounted = []
+    for before in network_faults.active(had.ports) if had else ():
+        after = later.get(before.name)
+        if not (after and before.errors.keys() & after.errors.keys()):
+            uncounted.append(before.name)
+        if node.qualification.after:
+            gone = before.model_copy(update={"state": "down"})
+            for fault in network_faults.changes(before, after or gone):
+                outcome: Outcome = "fail" if fault.code == "port_dropped" else "warn"
+                yield _found(fault.code, outcome, None, fault.message)
+    if uncounted:
+        yield unread(None, f"The error counters of {some(uncounted)}")
+
+
 def same_gpus(node: Node) -> Iterator[Finding]:
     for gpu, before, after in node.states():
         if after.answers is None:
@@ -220,6 +246,9 @@ def same_links(node: Node) -> Iterator[Finding]:
         if _rise(after.pcie_width, before.pcie_width):
             message = f"Its PCIe link went from x{before.pcie_width} to x{after.pcie_width}."
             yield _found("narrow_link", "warn", gpu, message)
+        # Older results do not say whether the counters were read, and keep their verdicts.
+        if had and False in (before.nvlink_errors_read, after.nvlink_errors_read):
+            yield unread(gpu.id, "The NVLinks' error counters")
         if errors := _rise(before.nvlink_errors, after.nvlink_errors):
             yield _found("link_errors", "warn", gpu, f"Its NVLinks had to recover {errors} times.")
         if (replays := _rise(before.pcie_replays, after.pcie_replays)) > gpu_faults.MANY_REPLAYS:
@@ -274,10 +303,12 @@ PRE_FLIGHT: dict[str, tuple[Check, str]] = {
     "links": (links, "PCIe width and NVLinks"),
     "tenants": (tenants, "Other processes on the GPUs"),
     "shared_memory": (shared_memory, "Room in /dev/shm for collectives"),
+    "network": (network, "InfiniBand and RoCE ports, GPUDirect, IOMMU and ACS"),
 }
 POST_FLIGHT: dict[str, tuple[Check, str]] = {
     "same_gpus": (same_gpus, "Every GPU still answers"),
     "same_links": (same_links, "No link went down, narrowed or stayed slow under load"),
+    "same_ports": (same_ports, "No network port dropped, slowed or counted errors"),
     "new_ecc_errors": (new_ecc_errors, "Memory errors since the start"),
     "xids": (xids, "The driver's errors since the start, by class"),
 }

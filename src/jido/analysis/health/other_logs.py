@@ -1,8 +1,9 @@
-"""Verdicts on the logs of gpu-burn, p2pBandwidthLatencyTest and llama-bench."""
+"""Verdicts on the logs of gpu-burn, p2pBandwidthLatencyTest, perftest and llama-bench."""
 
 from collections.abc import Iterator, Sequence
 from statistics import median_high
 
+from jido.analysis.grouping import grouped
 from jido.analysis.health import normal
 from jido.schema.inspection import Inspection, Measurement
 from jido.schema.record import Notice
@@ -14,6 +15,10 @@ _LEAST_OF_SIBLINGS = 0.8
 _LEAST_OF_STAGED = 0.5
 # Healthy pairs take 1 to 50 us.
 _STALLED_US = 1000
+_PORT_GBITS = (10, 25, 40, 56, 100, 200, 400, 800)
+# Azure's health checks ask for 180 of 200 Gb/s, and for 360 or 380 of 400.
+_LEAST_OF_PORT = 0.9
+_FILLING_BYTES = 1 << 16
 _DIRECT, _SAME_IN_NVBANDWIDTH = "unidirectional_p2p_enabled", "device_to_device_memcpy_write_ce"
 
 
@@ -78,7 +83,38 @@ def _judge_tokens(found: Inspection) -> Iterator[Notice]:
         )
 
 
+def _judge_writes(found: Inspection) -> Iterator[Notice]:
+    """The log does not state the port's rate, so the figure is held to the slowest that fits."""
+    for (adapter, way), own in grouped(found.measurements, lambda x: (x.device, x.name)).items():
+        size = max(each.size or 0 for each in own)
+        gbits = min(each.value for each in own if each.size == size)
+        gbits /= 2 if way == "both ways" else 1
+        port = next((rate for rate in _PORT_GBITS if gbits <= rate), None)
+        what = f"{adapter or 'the adapter'} moved {gbits:.4g} Gb/s in one direction"
+        if size < _FILLING_BYTES:
+            code, said = "not_judged", "Not judged: {}, with messages too small to fill a port."
+        elif port is None:
+            code, said = "implausible", "Implausible: {}, which is more than any port carries."
+        elif gbits < _LEAST_OF_PORT * port:
+            code = "below_normal"
+            said = (
+                f"Below normal: {{}}, which is {gbits / port:.0%} of a {port} Gb/s port. Check the "
+                "adapter's PCIe link, the MTU, ACS, and that the test ran on its NUMA node."
+            )
+        else:
+            # A 400 Gb/s port at half its speed reads the same as a sound 200 Gb/s port.
+            code = "not_judged"
+            said = (
+                f"Not judged: {{}}. That is normal for a {port} Gb/s port, and too slow for any "
+                "faster one. The log does not state the port's rate: compare it with ibstat."
+            )
+            if port >= 400:
+                code, said = "normal", f"Normal: {{}}, if its port's rate is {port} Gb/s."
+        yield Notice(code=code, message=said.format(what))
+
+
 _JUDGES = {
+    "perftest": _judge_writes,
     "gpu-burn": _judge_burn,
     "p2pBandwidthLatencyTest": _judge_peers,
     "llama-bench": _judge_tokens,

@@ -23,8 +23,12 @@ _RESULT = re.compile(r"(?:GPU ?(\d+): )?(Pass|Fail|Warn|Skip|Not Run)\b(?: - (?:
 _REMARK = re.compile(r"(Warning|Error|Info)\b")
 _NOT_RUN = re.compile(
     r"(Unable to (?:connect to host engine|complete diagnostic|run diagnostic)"
-    r"|GPU \d+'s MIG configuration is incompatible with the diagnostic)[^\n]{0,160}"
+    r"|GPU \d+'s MIG configuration is incompatible with the diagnostic"
+    r"|Error: Diagnostic c(?:an only|ould not) be)[^\n]{0,160}"
 )
+_ABORTED = re.compile(r'Aborting the iterative runs[^\n]{0,160}|"Overall Result" *: *"Fail"')
+_ITERATION = re.compile(r"Running iteration \d+ of (\d{1,9})")
+_RUNTIME_ERROR = re.compile(r'"runtime_error" *: *"([^\n]*)"')
 _VERSIONS = {"DCGM Version": "dcgm", "Driver Version Detected": "driver"}
 # The table breaks a remark after this many characters, also within a word.
 _WRAP = 45
@@ -83,12 +87,12 @@ def _json_tests(document: Any) -> Iterator[_Diagnosis]:
             yield test
 
 
-def _finding(test: _Diagnosis) -> Notice | None:
+def _finding(test: _Diagnosis, when: str) -> Notice | None:
     outcome = next((each for each in ("Fail", "Warn") if each in test.results), None)
     if not (outcome or test.remarks):
         return None
     gpus = some(test.results.get(outcome or "", []), 8)
-    where = f" on GPU {gpus}" if gpus else ""
+    where = f" on GPU {gpus}{when}" if gpus else when
     said = shorten(" ".join(dict.fromkeys(test.remarks)), 300, placeholder=" ...").rstrip(".")
     why = f": {said}" if said else ""
     if outcome == "Fail":
@@ -99,28 +103,44 @@ def _finding(test: _Diagnosis) -> Notice | None:
 def read(text: str) -> Inspection | None:
     found = Inspection(tool="dcgmi")
     error = stopped[0] if (stopped := _NOT_RUN.search(text)) else None
-    if start := _JSON.search(text):
-        document, _ = values.json_at(text, start.end())
+    if starts := list(_JSON.finditer(text)):
+        documents = [values.json_at(text, start.end())[0] for start in starts]
         try:
-            tests, error = list(_json_tests(document)), document.get("runtime_error")
+            runs = [list(_json_tests(document)) for document in documents]
         except (LookupError, TypeError, AttributeError) as cause:
             raise Malformed("its JSON is not laid out as dcgmi's is. Save its table") from cause
+        error = stopped[1] if (stopped := _RUNTIME_ERROR.search(text)) else error
     elif error or _TABLE.search(text):
-        tests = _read_table(text, found.versions)
+        pieces = _ITERATION.split(text)[::2]
+        runs = [_read_table(piece, found.versions) for piece in pieces]
+        runs = runs[1:] if len(runs) > 1 and not runs[0] else runs
     else:
         return None
-    found.findings += filter(None, map(_finding, tests))
+    tests = [test for run in runs for test in run]
+    for number, run in enumerate(runs, 1):
+        when = f" in iteration {number}" if len(runs) > 1 else ""
+        found.findings += filter(None, (_finding(test, when) for test in run))
+    if (aborted := _ABORTED.search(text)) and not any("Fail" in test.results for test in tests):
+        error = error or aborted[0].replace('"', "")
     for test in tests:
         if test.results.keys() & {"Pass", "Fail", "Warn"}:
             found.checked.append(test.name)
         for outcome in sorted(test.results.keys() - {"Pass", "Fail", "Warn"}):
             gpus = some(test.results[outcome], 8)
             found.not_checked.append(f"{test.name} on GPU {gpus}" if gpus else test.name)
+    found.checked = list(dict.fromkeys(found.checked))
+    found.not_checked = list(dict.fromkeys(found.not_checked))
+    planned = max(map(int, _ITERATION.findall(text)), default=0)
     last_row = text[text.rfind("|") :]
     if error:
-        message = f"dcgmi could not run: {shorten(str(error), 200).rstrip('.')}."
+        what = "did not finish" if tests else "could not run"
+        message = f"dcgmi {what}: {shorten(str(error), 200).rstrip('.')}."
         found.findings.append(Notice(code="tool_failed", message=message))
-    elif not tests or not (start or re.search(r"\+-{5,}\+-{5,}\+", last_row)):
+    elif (
+        not runs[-1]
+        or len(runs) < planned
+        or not (starts or re.search(r"\+-{5,}\+-{5,}\+", last_row))
+    ):
         message = "The table is cut short, so the results of later tests are missing."
         found.findings.append(Notice(code="cut_short", message=message))
     elif found.checked and not found.findings:
@@ -128,7 +148,9 @@ def read(text: str) -> Inspection | None:
         message = f"DCGM passed the tests that it ran{skipped}."
         found.findings.append(Notice(code="passed", message=message))
     found.facts = {
-        "results": {test.name: test.results for test in tests},
+        "results": {
+            test.name: test.results for test in sorted(tests, key=lambda t: "Fail" in t.results)
+        },
         "failed": bool(error) or any("Fail" in test.results for test in tests),
     }
     return found

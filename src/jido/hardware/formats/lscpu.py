@@ -7,6 +7,9 @@ from jido.hardware.formats import cpuinfo, values
 from jido.schema.inspection import Inspection
 from jido.schema.machine import Cache, Cpu
 
+# With those whose first part would pass for another flag.
+_CUT_FLAGS = {*cpuinfo.ML_FLAGS, "fma4", "svebf16", "svei8mm", "smep", "asimdrdm"}
+
 
 def _caches(fields: Mapping[str, str]) -> Iterator[Cache]:
     """Old releases give one cache's size, as 32K, and later ones the sum of all, rounded.
@@ -31,11 +34,20 @@ def _cores(kind: Mapping[str, str]) -> int:
     return 0
 
 
+def _unwrapped(flags: re.Match[str]) -> str:
+    """A terminal breaks the flags between words or within one, and the text does not say which."""
+    words = flags[1].split()
+    for line in filter(None, map(str.split, flags[2].splitlines())):
+        if words[-1] + line[0] in _CUT_FLAGS:
+            line[0] = words.pop() + line[0]
+        words += line
+    return " ".join(words)
+
+
 def read(text: str) -> Inspection | None:
     if not re.search(r"Core\(s\) per (socket|cluster):|On-line CPU\(s\) list:", text):
         return None
-    # In a terminal, the list of flags is wrapped onto lines of their own.
-    text = re.sub(r"\n {16,}(?=[a-z0-9_ ]+$)", " ", text, flags=re.MULTILINE)
+    text = re.sub(r"(Flags:.*)((?:\n[a-z0-9_ \t]+$)+)", _unwrapped, text, flags=re.MULTILINE)
     fields = values.labelled(text)
     # Arm chips with several kinds of core have a block for each.
     kinds = [values.labelled(part) for part in re.split(r"(?m)^(?= *Model name:)", text)]
@@ -49,7 +61,7 @@ def read(text: str) -> Inspection | None:
         sockets=values.count(fields.get("socket_s")),
         physical_cores=sum(cores.values()) or None,
         logical_cores=logical,
-        usable_cores=logical or 1,
+        usable_cores=len(values.cpu_list(fields.get("on_line_cpu_s_list"))) or logical or 1,
         numa_nodes=values.count(fields.get("numa_node_s")),
         flags=cpuinfo.ml_flags(set.intersection(*flags) if flags else ()),
     )

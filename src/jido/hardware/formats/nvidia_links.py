@@ -32,7 +32,8 @@ def read_list(output: str) -> Inspection | None:
         if speeds or _NO_LINKS.search(body) or "<inactive>" in body:
             device.nvlink_active_links = len(speeds)
             device.nvlink_link_gbs = min(speeds, default=None)
-        if recoveries := re.findall(r"Link \d+: Recovery Errors: (\d{1,15})", body):
+        counter = r"Link \d+: (?:Recovery Errors|Link recovery \w+ events): +(\d{1,15})"
+        if recoveries := re.findall(counter, body):
             device.reading = GpuReading(nvlink_recoveries=sum(map(int, recoveries)))
         found.devices.append(device)
     return found

@@ -270,16 +270,31 @@ def _columns(cells: list[str]) -> list[str]:
     return [re.sub(r"\s*\[.*", "", cell).strip().lower().replace(" ", "_") for cell in cells]
 
 
+def _without_commands(lines: Sequence[str]) -> Iterator[str]:
+    """A pasted command lists the columns too, perhaps over several lines."""
+    continued = False
+    for line in lines:
+        command = continued or bool(re.search(r"nvidia-smi|--query-|--format[= ]", line))
+        continued = command and line.endswith(("\\", "`", "^"))
+        if not command:
+            yield line
+
+
+def _is_header(columns: Sequence[str]) -> bool:
+    known = [name for name in columns if _CSV_COLUMNS.fullmatch(name)]
+    # "name" and "index" could head any table.
+    return bool(set(known) - {"name", "index"}) or (known == columns and "name" in known)
+
+
 def read_csv(output: str) -> Inspection | None:
     lines = [line for line in output.splitlines() if line.strip(" \t,;")]
+    lines = list(_without_commands(lines))
     for position, line in enumerate(lines[:50]):
         separator = max(",;\t", key=line.count)
         rows = csv.reader(lines[position:], delimiter=separator, skipinitialspace=True)
         try:
             header = _columns(next(rows))
-            known = [name for name in header if _CSV_COLUMNS.fullmatch(name)]
-            # "name" and "index" could head any table.
-            if set(known) - {"name", "index"} or (known == header and "name" in known):
+            if _is_header(header):
                 return _csv_devices(header, list(rows), separator)
         except csv.Error:
             return None
@@ -293,6 +308,9 @@ def _csv_devices(header: list[str], rows: list[list[str]], separator: str) -> In
     gpus, seen, seconds = GpuList(found), set(), set()
     watched = [name for name in header if nvidia_health.COLUMNS.search(name)]
     for row in rows:
+        if _is_header(_columns(row)) and _columns(row) != header:
+            header, seen = _columns(row), set()  # The next command's, or the terminal wrapped it.
+            watched = [name for name in header if nvidia_health.COLUMNS.search(name)]
         if _columns(row) == header or (len(row) == 1 and len(header) > 1):
             continue
         fields = dict(zip(header, map(str.strip, row), strict=False))

@@ -8,6 +8,7 @@ from jido.hardware.formats import (
     cpuinfo,
     dcgmi,
     gpu_burn,
+    infiniband,
     kernel_log,
     llama_bench,
     lscpu,
@@ -56,6 +57,7 @@ BENCHMARKS = (
     ),
     OutputReader(dcgmi.read, rf"{_JSON}|^[|+]|diagnostic"),
     OutputReader(p2p_test.read, r"P2P|^(\d|Device|D\\D|GPU|CPU|So you|\W*NOTE)"),
+    OutputReader(infiniband.read_bandwidth, r"^[\d#*]|:|BW Test|CUDA|[Aa]llocat"),
     OutputReader(llama_bench.read, rf"{_JSON}|\||^(ggml_|load_backend|build:|Device \d)"),
 )
 INVENTORIES = (
@@ -64,6 +66,7 @@ INVENTORIES = (
     OutputReader(nvidia_table.read, r"^[|+]"),
     OutputReader(nvidia_links.read_topology, r"^(GPU|NIC|mlx|Legend)|^\S+ += "),
     OutputReader(nvidia_links.read_list, r"^(GPU \d|Link \d|MIG|NVML)"),
+    OutputReader(infiniband.read_ports, r"^(CA|Infiniband device) |" + _LABELLED),
     OutputReader(amd.read_rocminfo, _LABELLED, beside_others=False),
     OutputReader(amd.read_amd_smi, _JSON, beside_others=False),
     OutputReader(

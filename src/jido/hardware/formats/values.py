@@ -17,6 +17,7 @@ _UNKNOWN = re.compile(
 _NUMBER = re.compile(r"\(?(-?\d{1,15}(?:\.\d+)?)(?![\d.]|x[0-9a-f])\s*([a-z%]*)", re.IGNORECASE)
 # Vendors write MB and KB for binary units.
 _POWERS = {"b": 0, "k": 10, "m": 20, "g": 30, "t": 40}
+_MAX_CPUS = 1 << 16
 READING_UNITS = {"power_draw": "W", "utilization": "%", "temperature": "C", "memory_used": "MiB"}
 _ADDRESS = re.compile(
     r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}):([0-9a-f]{2})(?:\.([0-7]))?", re.IGNORECASE
@@ -81,6 +82,13 @@ def pci_address(value: Any) -> str | None:
 def hex_id(value: Any) -> str | None:
     match = re.fullmatch(r"(?:0x)?([0-9a-f]{1,4})", (text(value) or "").lower())
     return match[1].zfill(4) if match else None
+
+
+def cpu_list(text: str | None) -> set[int]:
+    ranges = re.findall(r"(\d{1,6})(?:-(\d{1,6}))?", text or "")
+    return {
+        n for low, high in ranges for n in range(int(low), min(int(high or low), _MAX_CPUS) + 1)
+    }
 
 
 def key(name: str) -> str:

@@ -26,6 +26,9 @@ _ECC = {
 }
 _RETIREMENT_CAUSES = (0, 1)
 _LINK_RECOVERIES = 1
+# NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS, the sum of 213 and 214. Old bindings lack it.
+_RECOVERY_EVENTS = 215
+_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _P2P_BY_NVLINK, _P2P_OK = 2, 0
 _PATHS = {0: "X", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 _GONE = (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED)
@@ -58,6 +61,31 @@ def _link_states(gpu: Any, ask: Callable[..., Any] = _or_none) -> list[int | Non
 
 def _active(states: list[int | None]) -> int | None:
     return None if set(states) == {None} else states.count(1)
+
+
+def _recoveries_of(gpu: Any, link: int) -> Any:
+    """From Blackwell on, only the field is supported."""
+    count = _unless_gone(nvml.nvmlDeviceGetNvLinkErrorCounter, gpu, link, _LINK_RECOVERIES)
+    if count is not None:
+        return count
+    (field,) = nvml.nvmlDeviceGetFieldValues(gpu, [(_RECOVERY_EVENTS, link)])
+    if field.nvmlReturn:
+        raise nvml.NVMLError(field.nvmlReturn)
+    return int(getattr(field.value, _VALUE_MEMBERS[field.valueType]))
+
+
+def _recoveries(gpu: Any) -> int | None:
+    counts = [_recoveries_of(gpu, link) for link, up in enumerate(_link_states(gpu)) if up]
+    return sum(counts) if counts else None
+
+
+def _clock_reasons(gpu: Any) -> Any:
+    """Drivers before 535 have only the old name, which CUDA 14 is to drop."""
+    for kind in ("Event", "Throttle"):
+        ask = getattr(nvml, f"nvmlDeviceGetCurrentClocks{kind}Reasons", None)
+        if ask and (reasons := _or_none(ask, gpu)) is not None:
+            return reasons
+    return None
 
 
 def _slices(gpu: Any) -> list[dict[str, Any]]:
@@ -117,11 +145,12 @@ _QUERIES: dict[str, Callable[[Any], Any]] = {
     "slices": _slices,
     "nvlinks": lambda gpu: _active(_link_states(gpu)),
     "needs_reset": _needs_reset,
-    "reasons": nvml.nvmlDeviceGetCurrentClocksThrottleReasons,
+    "reasons": _clock_reasons,
     "current_clock": lambda gpu: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
     "remapped_rows": nvml.nvmlDeviceGetRemappedRows,
     "retirement_pending": nvml.nvmlDeviceGetRetiredPagesPendingStatus,
     "replays": nvml.nvmlDeviceGetPcieReplayCounter,
+    "recoveries": _recoveries,
     "tenants": lambda gpu: sum(pid != os.getppid() for pid in _pids(gpu)),
 }
 _SAMPLED: dict[str, Callable[[Any], Any]] = {
@@ -131,7 +160,7 @@ _SAMPLED: dict[str, Callable[[Any], Any]] = {
     "energy_j": lambda gpu: nvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
     "utilization_pct": lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
     "temperature_c": _temperature,
-    "reasons": nvml.nvmlDeviceGetCurrentClocksThrottleReasons,
+    "reasons": _clock_reasons,
     "pcie_width": nvml.nvmlDeviceGetCurrPcieLinkWidth,
     "pcie_generation": nvml.nvmlDeviceGetCurrPcieLinkGeneration,
 }
@@ -193,16 +222,9 @@ def _state(gpu: Any, peers: list[str]) -> dict[str, Any]:
         pages = [_unless_gone(nvml.nvmlDeviceGetRetiredPages, gpu, c) for c in _RETIREMENT_CAUSES]
         found["retired_pages"] = None if None in pages else sum(map(len, pages))
         found["retirement_pending"] = _unless_gone(_QUERIES["retirement_pending"], gpu)
-    states = _link_states(gpu, _unless_gone)
-    recoveries = [
-        _unless_gone(nvml.nvmlDeviceGetNvLinkErrorCounter, gpu, link, _LINK_RECOVERIES)
-        for link, state in enumerate(states)
-        if state
-    ]
     return found | {
-        "nvlinks": _active(states),
-        "recoveries": sum(recoveries) if recoveries and None not in recoveries else None,
-        **{query: _unless_gone(_QUERIES[query], gpu) for query in ("width", "replays")},
+        "nvlinks": _active(_link_states(gpu, _unless_gone)),
+        **{name: _unless_gone(_QUERIES[name], gpu) for name in ("width", "replays", "recoveries")},
         "paths": {peer: path for peer in peers if (path := _path(gpu, peer))},
     }
 

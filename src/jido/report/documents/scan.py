@@ -41,10 +41,12 @@ def document(scan: Scan) -> Document:
         found.append(("hidden", Cell(f"{names}, by a container or a variable", "dim")))
     findings = [Note(each.message, "warn", "-") for each in environment.findings]
     covered = devices.coverage_pairs(environment.checked, environment.not_checked)
+    ports = list(devices.network_pairs(machine.network))
     sections = [
         Section("Machine", [Facts(devices.host_pairs(machine, environment))]),
         Section("Devices", [Facts(found or [("none", "No GPU, NPU or FPGA was found.")])]),
-        Section("GPU health", [Facts(covered)] if covered else []),
+        Section("Network", [Facts(ports)] if ports else []),
+        Section("GPU health" if machine.devices else "Health", [Facts(covered)] if covered else []),
         _software(f"Backends (Python {environment.python})", environment.backends),
         _software("Compilers", environment.compilers),
         _software("Vendor tools", environment.tools),

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from jido.config.values import read_text
+from jido.hardware.formats.values import Malformed
 from jido.hardware.inspect import inspect_file, inspect_hosts, inspect_text
 from tests.support.rigs import CAPTURES, DATA
 
@@ -13,6 +14,7 @@ FILES = [
     *(path for name in ("logs", "pasted", "tools") for path in sorted((DATA / name).iterdir())),
     *(path for path in sorted(CAPTURES.glob("*/*")) if ".expected" not in path.name),
 ]
+FILES = [path for path in FILES if path.stat().st_size < 30_000]
 
 
 def each_line(prefix):
@@ -37,9 +39,10 @@ def codes(found):
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
 def test_each_host_reads_as_it_would_alone(path):
     text = path.read_bytes().decode("utf-8-sig").replace("[0] ", " ")
-    if "noheader" in path.name or "_row" in path.name or len(text) > 30_000:
-        pytest.skip("it has no header, or is long")
-    alone = inspect_text(text)
+    try:
+        alone = inspect_text(text)
+    except Malformed:
+        pytest.skip("jido refuses it from one host too")
     for name, style in STYLES.items():
         found = inspect_hosts(style(1, text) + style(2, text))
         assert [each.host for each in found] == [name.format(1), name.format(2)]

@@ -45,7 +45,7 @@ def read_ports(text: str) -> Inspection | None:
     panic = _PANIC.search(text)
     if not (parts or panic):
         return None
-    ports = {}
+    ports: dict[str, NetworkPort] = {}
     for adapter, only, body in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         head, *own = _PORT.split(body)
         model = values.labelled(head).get("ca_type")

@@ -20,9 +20,9 @@ _HOST_PREFIXES = [
     re.compile(rf"{_BEFORE}{style}(?: |$)")
     for style in (
         r"\[pod/([\w./-]{1,320})\]",  # kubectl logs --prefix
-        rf"({_HOST}) +\|",  # Compose
-        # pdsh and clush. The kernel's drivers label their lines in the same way.
-        rf"(?!(?:NVRM|amdgpu|nvidia|kernel|kern|srun|\d+):)({_HOST}):",
+        rf"(?![\dx]+ )({_HOST}) +\|",  # Compose, and not a table's numbered row
+        # pdsh and clush. The kernel's drivers and mamf-finder label their lines in the same way.
+        rf"(?!(?:NVRM|amdgpu|nvidia|kernel|kern|srun|(?:geo)?mean|median|max|\d+):)({_HOST}):",
     )
 ]
 # clush -b and dshbak
@@ -50,7 +50,7 @@ def _without_tag(line: str) -> str:
     prefix = _TAG.match(line)
     if not (prefix and prefix[0].strip()):
         return line
-    rest = re.sub(_STREAM, " ", line[prefix.end() :])
+    rest = re.sub(_STREAM, " ", line[prefix.end() :]).removeprefix(" ")
     if prefix[1] and rest.lstrip()[:1].isdecimal():
         return rest.replace(f"{prefix[1]} ", " ")
     return rest

@@ -305,11 +305,11 @@ def _csv_devices(header: list[str], rows: list[list[str]], separator: str) -> In
     found = Inspection(tool="nvidia-smi")
     if "pid" in header:
         raise Malformed("it lists processes, not GPUs. Save nvidia-smi -q -x")
-    gpus, seen, seconds = GpuList(found), set(), set()
+    gpus, seconds, seen = GpuList(found), set(), set[tuple[str | None, ...]]()
     watched = [name for name in header if nvidia_health.COLUMNS.search(name)]
     for row in rows:
         if _is_header(_columns(row)) and _columns(row) != header:
-            header, seen = _columns(row), set()  # The next command's, or the terminal wrapped it.
+            header, seen = _columns(row), set()  # The next command's.
             watched = [name for name in header if nvidia_health.COLUMNS.search(name)]
         if _columns(row) == header or (len(row) == 1 and len(header) > 1):
             continue

@@ -51,7 +51,7 @@ def read_cpu(host: Host) -> Cpu:
 
 def _named(cpu: Cpu, by_flags: str | None) -> str | None:
     """The flags point to an older design if a hypervisor masks one, or archspec lacks the new."""
-    if cpu.family == 6:
+    if by_flags and cpu.family == 6:
         names = tables.load("x86_models")["intel"].get(f"0x{cpu.model_number:02X}", [])
         # One model number covers Skylake and Cascade Lake, which only the flags tell apart.
         return by_flags if by_flags in names else names[0] if len(names) == 1 else None

@@ -45,7 +45,7 @@ def test_shape_lists_as_spreadsheets_save_them(folder, text):
         (b"m,k,n\n1,1,024,3\n", "more cells"),
         (b"m;k;n\n1;64.000;3\n", "could mean 64 or 64000"),
         (b"m,k,n,m\n1,2,3,4\n", "two columns"),
-        ("m,k,n\n1,2,3\n".encode("utf-16"), "Save it as UTF-8"),
+        ("m,k,n\n1,2,é\n".encode("latin-1"), "Save it as UTF-8"),
     ],
 )
 def test_unclear_shape_lists_name_the_cause(folder, content, words):

@@ -40,7 +40,7 @@ def test_a_long_file_is_sampled_from_end_to_end(folder):
     ("name", "content", "cause"),
     [
         ("t.txt", b"\n \n", "has no text"),
-        ("t.txt", "hi".encode("utf-16"), "not UTF-8"),
+        ("t.txt", "hé".encode("latin-1"), "not UTF-8"),
         ("t.txt", "hi".encode("utf-16-le"), "not UTF-8"),
         ("t.csv", b"a,b", "cannot read t.csv"),
         ("t.npy", b"", "does not hold plain arrays"),

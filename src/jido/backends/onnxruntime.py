@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import mmap
 import os
 import platform
 import re
@@ -20,6 +21,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as errors
 from jido.backends import cuda_driver, onnx_file, provider_name
 from jido.backends.adapter import (
     Accelerator,
+    Declined,
     Launch,
     NoDevice,
     Program,
@@ -124,6 +126,23 @@ class _Binding:
         return dict(zip(self._names, self._binding.copy_outputs_to_cpu(), strict=True))
 
 
+def _require_tensorrt() -> None:
+    """The GPU wheel lists this provider whether or not TensorRT is installed."""
+    library = Path(ort.__file__).parent / "capi" / "libonnxruntime_providers_tensorrt.so"
+    if not library.exists():
+        return
+    with (
+        library.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        needed = re.search(rb"libnvinfer\.so\.\d+", content)
+        name = needed[0].decode() if needed else None
+    try:
+        ctypes.CDLL(name)
+    except OSError as error:
+        raise Declined(f"its TensorRT provider needs {name}, which is not installed") from error
+
+
 class Adapter:
     version = ort.__version__
     ON_ARM = platform.machine().lower() in ("aarch64", "arm64")
@@ -145,6 +164,8 @@ class Adapter:
             if self._name != "cuda":
                 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # TensorRT's providers have no switch.
             ort.preload_dlls()  # It does not find the CUDA libraries of pip's packages by itself.
+        if self._name == "tensorrt":
+            _require_tensorrt()
 
     def place(self, values: Array, dtype: str) -> Any:
         if self._on_cuda:

@@ -38,6 +38,7 @@ _OWN_NOTICES = re.compile(
     "|blas_held_back|order_assumed|mixed_models|small_shared_memory|fatal\\w*"
     "|ecc_\\w+|remap_\\w+|beyond_repair|needs_reset|failed_readings|throttled|hot|link_errors"
     "|other_tenant|power_capped|narrow_pcie_link|dead_link|few_links|slice"
+    "|port_\\w+|slow_port|no_gpudirect|iommu_translates|acs_on"
 )
 """Their messages quote nothing but numbers and facts that the result holds anyway."""
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from jido import gpu_faults
 from jido.analysis.health.verdict import SHARED_MEMORY, SetUpProblem, problem_in
-from jido.hardware.cpu import cpu_list
+from jido.hardware.formats.values import cpu_list
 from jido.hardware.host import LiveHost
 from jido.hardware.node_health import shared_memory_bytes
 from jido.hardware.pinning import ON_LOOPBACK, joint_variables

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from jido.schema.device import GpuState
+from jido.schema.network import Network
 from jido.schema.record import Record
 
 RUNBOOK_VERSION = 1
@@ -93,6 +94,7 @@ class Checkup(Record):
     shared_memory_bytes: int | None = None
     logged_xids: list[Xid] | None = None
     """None: the kernel log is closed."""
+    network: Network | None = None
 
 
 class Search(Record):

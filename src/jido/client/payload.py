@@ -40,6 +40,7 @@ _OWN_NOTICES = re.compile(
     "|ecc_\\w+|remap_\\w+|beyond_repair|needs_reset|failed_readings|throttled|hot|link_errors"
     "|other_tenant|power_capped|narrow_pcie_link|dead_link|few_links|slice"
     "|no_shapes|earlier_work|several_gpus|one_length|not_largest"
+    "|port_\\w+|slow_port|no_gpudirect|iommu_translates|acs_on"
 )
 """Their messages quote nothing but numbers and facts that the result holds anyway."""
 

@@ -74,6 +74,9 @@ def test_a_released_results_figures_come_back_from_its_facts(path):
             "other_tenant",
             "soak is 536.9",
         )
+    for row in released.profile.operators if released.profile else ():
+        if row.best_time_s and row.best_time_s >= row.time_s:  # That release called it the best.
+            row.best_backend = row.best_dtype = row.best_time_s = None
     assert [pair for pair in pairs(released, bare) if not agree(*pair)] == []
 
 

@@ -37,7 +37,7 @@ def gpu(name, **facts):
 
 def a_name_for(key):
     required = re.sub(r"\([\w ]+\)\?|\(\?![\w ]+\)|\.\*", "", key)
-    return re.sub(r"\(([\w ]+)\|[\w-]+\)", r"\1", required).replace("\\", "")
+    return re.sub(r"\(([\w -]+)\|[\w-]+\)", r"\1", required).replace("\\", "")
 
 
 @pytest.mark.parametrize("key", ROWS)

@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from jido.models.job import tune as tune
     from jido.profiling.job import profile as profile
     from jido.schema.store import load as load
+    from jido.serving.job import load_test as load_test
 
 _HOMES = {
     "GateError": "jido.errors",
     "JidoError": "jido.errors",
     "UsageError": "jido.errors",
     "load": "jido.schema.store",
+    "load_test": "jido.serving.job",
     "compare": "jido.kernels.in_process",
     "measure": "jido.kernels.in_process",
     "model": "jido.models.job",

@@ -12,6 +12,7 @@ from jido.cli.compare import compare
 from jido.cli.fleet import fleet
 from jido.cli.info import info
 from jido.cli.inspect import inspect
+from jido.cli.load import load
 from jido.cli.model import model, profile, tune
 from jido.cli.qualify import qualify
 from jido.cli.recommend import recommend
@@ -36,6 +37,7 @@ INTERRUPTED = 130
         model,
         tune,
         profile,
+        load,
         report,
         recommend,
         compare,

@@ -49,10 +49,14 @@ class ResultOptions:
         except KeyboardInterrupt:
             if result.path:
                 tell(f"Interrupted after {count(len(result.results), 'case')}.")
-                tunes = result.settings.model and result.settings.model.tune
-                command = "tune" if tunes else result.kind
-                tell(f"Finish with: jido {command} --resume {_pasteable(result)}")
+                self.say_how_to_finish(result)
             raise
+
+    def say_how_to_finish(self, result: "Result") -> None:
+        from jido.cli.output import tell
+
+        command = "tune" if result.settings.model and result.settings.model.tune else result.kind
+        tell(f"Finish with: jido {command} --resume {_pasteable(result)}")
 
     def deliver(self, result: "Result") -> int:
         """Show and upload the result, and return the exit code."""

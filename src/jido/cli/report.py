@@ -59,7 +59,7 @@ def print_document(
 @many(
     "--chart",
     metavar="KIND",
-    help="Draw bars, sweep, distribution, roofline, size, trade-off or thermal.",
+    help="Draw bars, sweep, distribution, roofline, size, trade-off, latency or thermal.",
 )
 @click.option("--html", metavar="FILE", help="Write one page that opens offline. Use - for stdout.")
 @switch("--markdown", help="Print Markdown for a pull request.")

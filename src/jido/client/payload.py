@@ -38,6 +38,9 @@ _OWN_NOTICES = re.compile(
     "|blas_held_back|order_assumed|mixed_models|small_shared_memory|fatal\\w*"
     "|ecc_\\w+|remap_\\w+|beyond_repair|needs_reset|failed_readings|throttled|hot|link_errors"
     "|other_tenant|power_capped|narrow_pcie_link|dead_link|few_links|slice"
+    "|wrong_answers|suspect_answers|failed_requests|backlog|client_limited|uneven|no_usage"
+    "|output_length|prompt_length|prefix_cache|not_streamed|bundled_tokens|other_host"
+    "|below_estimate"
 )
 """Their messages quote nothing but numbers and facts that the result holds anyway."""
 
@@ -121,6 +124,11 @@ def _hide_files(document: dict[str, Any]) -> None:
         file["path"] = HIDDEN
     for program in settings.get("external", ()):
         program["command"] = [HIDDEN]
+    if load := settings.get("load"):
+        load["url"], load["model"] = HIDDEN, None
+        load["inputs"] = load.get("inputs") and HIDDEN
+    if load := document.get("load"):
+        load["server"]["host"] = HIDDEN
     if "env" in settings:
         settings["env"] = dict.fromkeys(settings["env"], HIDDEN)
     if model := settings.get("model"):

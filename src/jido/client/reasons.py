@@ -40,6 +40,7 @@ _KNOWN = {
     "no_export": "PyTorch cannot export it to ONNX|it cannot be quantised",
     "wrong_answer": f"relative error {_NUMBER} against float64; {_DTYPE} allows {_NUMBER}"
     f"|it differs by {_NUMBER} from the reference; {_DTYPE} allows {_NUMBER}"
+    f"|{_NUMBER} of {_NUMBER} probes went wrong under load"
     f"|an output is off by {_NUMBER}, though most are right"
     f"|{_NUMBER} of {_NUMBER} (?:outputs are NaN or infinite|(?:values|whole numbers) are wrong)",
     "corruption": f"{_NUMBER} of {_NUMBER} (?:words of memory did not hold what was written"

@@ -16,6 +16,7 @@ from jido.analysis.rates import headline
 from jido.analysis.runbook import benchmark_named
 from jido.ops import OPERATIONS
 from jido.report import scorecard, units, view
+from jido.report.documents.load import sentence
 from jido.schema.machine import Machine
 from jido.schema.result import Case, Result
 from jido.wording import some
@@ -94,6 +95,21 @@ def _figure(case: Case) -> tuple[float, str] | None:
     return headline(case) or (next(rates, None) if case.status == "ok" else None)
 
 
+def _add_load_test(found: Digest, result: Result, known: dict[MetricKey, MetricKey]) -> None:
+    """A server on another host gives its client no figure, so that node reads as not compared."""
+    load, asked = result.load, result.settings.load
+    if not (load and asked and load.server.is_local):
+        return
+    if load.answers == "wrong" or load.capacity is None:
+        found.failures["load"] = sentence(result)
+    work = units.words(load.server.model, "with", asked.workload)
+    for point in load.points:
+        sound = point.within_limits is not None and not point.client_limited
+        if sound and point.concurrency and point.tokens_per_s:
+            metric = MetricKey("serving", f"{work}, at {point.name}", "tokens/s", None)
+            found.values.setdefault(None, {})[known.setdefault(metric, metric)] = point.tokens_per_s
+
+
 def digest(result: Result, path: Path, name: str, known: dict[MetricKey, MetricKey]) -> Digest:
     """`known` lets all nodes share one copy of each metric."""
     qualification, machine = result.qualification, result.machine
@@ -118,6 +134,9 @@ def digest(result: Result, path: Path, name: str, known: dict[MetricKey, MetricK
         facts=facts,
         models={"cpu": "the CPU", **{d.id: sys.intern(d.name or d.kind) for d in machine.devices}},
     )
+    if result.load:
+        _add_load_test(found, result, known)
+        return found
     sections = {s.benchmark: s.section for s in qualification.steps} if qualification else {}
     usual = "model" if result.kind == "model" else "compute"
     figures: dict[tuple[str | None, MetricKey], list[float]] = defaultdict(list)

@@ -122,7 +122,7 @@ def _outdated(rows: Sequence[Row]) -> set[Row]:
 def _newest(place: Placement, results: Sequence[Result], scan: Scan) -> list[Row]:
     """Each case as it last came out. Being skipped or disturbed says nothing new."""
     newest: dict[tuple[object, ...], Row] = {}
-    for result in sorted(results, key=lambda each: each.created_at):
+    for result in sorted((x for x in results if not x.load), key=lambda each: each.created_at):
         device = _device_id(result, place)
         for row in rows_of(result):
             case = row.case

@@ -11,6 +11,8 @@ from jido.recommend.target import Hardware
 from jido.schema.recommendation import Launch, Option
 
 _NEW_TOKENS = 32
+_SERVED_TOKENS = 128
+_PORTS = {"llama.cpp": 8080, "vllm": 8000}
 _LEAST_SEQUENCES = 32
 _VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "rocm": "HIP_VISIBLE_DEVICES"}
 # Unless told, vLLM listens on every interface, without a key.
@@ -103,6 +105,18 @@ def vllm(subject: Subject, option: Option, setting: Setting) -> Launch:
         serving=_LOOPBACK,
         variables=visible(setting.target, option.devices),
     )
+
+
+def load_check(subject: Subject, option: Option, setting: Setting) -> str:
+    """For the server that these arguments start, on its usual port, with its context nearly full."""
+    new = min(_SERVED_TOKENS, setting.context // 4)
+    words: list[object] = ["jido", "load", f"http://127.0.0.1:{_PORTS[option.engine]}"]
+    own_file = option.quantization == subject.quantization and (subject.gguf or subject.hosted)
+    gguf = own_file or f"MODEL-{option.quantization}.gguf"
+    words += ["--model", subject.weights or "MODEL" if option.engine == "vllm" else gguf]
+    words += ["--concurrency", ",".join(map(str, sorted({1, setting.batch})))]
+    words += ["--prompt-tokens", max(int(0.95 * setting.context) - new, 1), "--new-tokens", new]
+    return shlex.join(map(str, words))
 
 
 def check(subject: Subject, option: Option, setting: Setting, launch: Launch, threads: int) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jido.errors import JidoError, UsageError
 from jido.harness.placement import CPU
-from jido.recommend import evidence, launch, speed
+from jido.recommend import evidence, launch, load_tests, speed
 from jido.recommend.options import Setting, list_options
 from jido.recommend.question import Question
 from jido.recommend.subject import Subject
@@ -179,20 +179,35 @@ def _notices(subject: Subject, options: Sequence[Option], setting: Setting) -> I
         yield notice("rocm_order", "ROCm may number the GPUs otherwise; check HIP_VISIBLE_DEVICES.")
 
 
-def plan_model(
-    question: Question, target: Hardware, results: Sequence[Result], dtype: str, threads: int
-) -> ModelPlan:
-    subject, machine = question.subject, target.scan.machine
-    assert subject
-    room = find_room(target, question.memory_bytes)
-    if not (question.memory_bytes or machine.memory_bytes or (room.gpus and not room.unified)):
+def setting_of(
+    target: Hardware,
+    results: Sequence[Result],
+    memory_bytes: int | None,
+    dtype: str,
+    context: int,
+    batch: int,
+    kv_bits: int,
+) -> Setting:
+    machine, room = target.scan.machine, find_room(target, memory_bytes)
+    if not (memory_bytes or machine.memory_bytes or (room.gpus and not room.unified)):
         raise JidoError("this machine's memory is unknown. Give it with --memory.")
     paces = {
         place.id: speed.pace_of(place, machine.cpu, evidence.rows_on(place, results, target.scan))
         for place in (*target.gpus, CPU)
     }
+    tests = [each for each in results if each.load]
+    return Setting(target, room, paces, dtype, context, batch, kv_bits, tests)
+
+
+def plan_model(
+    question: Question, target: Hardware, results: Sequence[Result], dtype: str, threads: int
+) -> ModelPlan:
+    subject = question.subject
+    assert subject
     context = _context(subject, question.context)
-    setting = Setting(target, room, paces, dtype, context, question.batch, question.kv_bits)
+    sizes = context, question.batch, question.kv_bits
+    setting = setting_of(target, results, question.memory_bytes, dtype, *sizes)
+    room = setting.room
     options = list_options(subject, setting)
     chosen, reason = choose(subject, options, setting)
     ggufs = [each for each in options if each.engine == "llama.cpp"]
@@ -214,6 +229,8 @@ def plan_model(
         choice=chosen,
         reason=reason,
         check=launch.check(subject, chosen, setting, own, threads) if chosen and own else None,
+        load=launch.load_check(subject, chosen, setting) if chosen and own else None,
+        served=load_tests.served(results, subject.geometry),
     )
     notices = list(_notices(subject, options, setting))
     return ModelPlan(advice, launches["llama.cpp"], launches["vllm"], notices)

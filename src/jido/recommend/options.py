@@ -1,17 +1,18 @@
 """Each way to run a model on a machine: whether it fits, where, and how fast."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from jido import tables
 from jido.dtypes import DTYPES
-from jido.recommend import fitting, footprint, speed, trials
+from jido.recommend import fitting, footprint, load_tests, speed, trials
 from jido.recommend.footprint import Usage, Weights
 from jido.recommend.speed import DevicePace
 from jido.recommend.subject import Subject
 from jido.recommend.target import Hardware, Room
 from jido.schema.geometry import Geometry
-from jido.schema.recommendation import Option
+from jido.schema.recommendation import Option, Speed
+from jido.schema.result import Result
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Setting:
     context: int
     batch: int
     kv_bits: int
+    load_tests: Sequence[Result] = ()
 
 
 def _gguf_forms(subject: Subject) -> list[Weights]:
@@ -38,7 +40,7 @@ def _gguf_forms(subject: Subject) -> list[Weights]:
     return sorted(forms.values(), key=lambda form: -form.total)
 
 
-def _forms(subject: Subject, setting: Setting) -> Iterator[tuple[str, Weights]]:
+def forms(subject: Subject, setting: Setting) -> Iterator[tuple[str, Weights]]:
     model, target = subject.geometry, setting.target
     published = footprint.as_published(model)
     # With a method whose width is unknown, the checkpoint's size is unknown.
@@ -64,7 +66,18 @@ def _quality(engine: str, name: str, model: Geometry) -> str | None:
     return "not measured: check your task" if name == "fp8" != model.quantization else None
 
 
-def _option(load: Usage, setting: Setting) -> Option:
+def _speed(load: Usage, fit: fitting.Fit, setting: Setting) -> Speed | None:
+    """A load test of this very form replaces an estimate, and `jido model` replaces both."""
+    found = speed.expect(load, fit, setting.paces)
+    alone = load_tests.measured_alone(setting.load_tests, load)
+    if not (found and alone and found.basis == "estimate"):
+        return found
+    rate, context, result = alone
+    then = speed.expect(replace(load, context=context, batch=1), fit, setting.paces)
+    return load_tests.scaled(found, rate / then.tokens_per_s, result) if then else found
+
+
+def option_of(load: Usage, setting: Setting) -> Option:
     room = setting.room
     pace = setting.paces[room.gpus[0].place.id if room.gpus else "cpu"]
     extra, basis = trials.extra_bytes(pace.trials, load, pace.kind)
@@ -102,13 +115,13 @@ def _option(load: Usage, setting: Setting) -> Option:
         option.where, option.devices = fit.where, [pool.place.id for pool in fit.pools] or ["cpu"]
         option.layers_by_gpu = list(fit.layers) if load.engine == "llama.cpp" else []
         option.cpu_expert_layers, option.host_bytes = fit.cpu_expert_layers, round(fit.on_host)
-        option.speed = speed.expect(load, fit, setting.paces)
+        option.speed = _speed(load, fit, setting)
     return option
 
 
 def list_options(subject: Subject, setting: Setting) -> list[Option]:
     sizes = setting.context, setting.batch, setting.kv_bits
     return [
-        _option(Usage(engine, subject.geometry, weights, *sizes), setting)
-        for engine, weights in _forms(subject, setting)
+        option_of(Usage(engine, subject.geometry, weights, *sizes), setting)
+        for engine, weights in forms(subject, setting)
     ]

@@ -45,6 +45,8 @@ class DevicePace:
     linked: bool = False
     fitted: Mapping[str, Any] | None = None
     """llama.cpp's `share`, `layer_us` and `spread` on this very device."""
+    most_gbs: float | None = None
+    """The memory's limit: a GPU's peak, or what was measured of a CPU's."""
 
     def facts(self, engine: str) -> Mapping[str, Any]:
         return (
@@ -82,7 +84,7 @@ def _cpu_pace(cpu: Cpu, measured_gbs: float | None, found: Sequence[ModelTrial])
     gflops = max(cores * facts["core_gflops"], _FLOPS_PER_BYTE * gbs)
     layer_us = 1e6 * paces.cpu_layer_s(facts, cores)
     fitted = {"share": 1.0, "layer_us": layer_us, "spread": facts["spread"]}
-    return DevicePace("cpu", gbs, gflops, origin, found, cache, fitted=fitted)
+    return DevicePace("cpu", gbs, gflops, origin, found, cache, False, fitted, measured_gbs)
 
 
 def _on_cuda(device: Device) -> Mapping[str, Any]:
@@ -110,7 +112,8 @@ def pace_of(place: Placement, cpu: Cpu, rows: Sequence[Row]) -> DevicePace:
     tflops = (device.peak_tflops or {}).get("fp16")
     linked = bool(device.nvlink_active_links or tables.gpu(device.name).get("linked"))
     fitted = _on_cuda(device) if place.kind == "cuda" else None
-    return DevicePace(place.kind, gbs, tflops and tflops * 1e3, origin, found, 0, linked, fitted)
+    gflops = tflops and tflops * 1e3
+    return DevicePace(place.kind, gbs, gflops, origin, found, 0, linked, fitted, gbs)
 
 
 def _attention_flops(load: Usage) -> float:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from jido.report import charts, rooflines
 from jido.report.chart import Chart
+from jido.report.documents.load import latency_charts
 from jido.schema.result import Case, Result
 
 
@@ -23,6 +24,7 @@ KINDS = {
     "roofline": Kind(rooflines.of_result, 8, "a timed case of a built-in operation"),
     "size": Kind(lambda result, _: charts.speed_against_size(result), 4, "two GGUF models"),
     "trade-off": Kind(lambda result, _: charts.trade_off(result), 1, "a result of jido tune"),
+    "latency": Kind(lambda result, _: latency_charts(result), 2, "two levels of jido load"),
     "thermal": Kind(
         lambda result, _: charts.traces(result.qualification) if result.qualification else (),
         3,

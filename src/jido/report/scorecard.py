@@ -46,7 +46,10 @@ def floored(score: float | None) -> str:
 
 def subject(result: Result) -> str:
     """The accelerators that were measured, or else the CPU."""
+    if result.load and not result.load.server.is_local:
+        return f"The server at {result.load.server.host}"
     used = {case.device for case in result.results}
+    used.update(result.load.expected.devices if result.load and result.load.expected else ())
     gpus = [device for device in result.machine.devices if device.id in used]
     if result.qualification:
         gpus = Node.of(result).gpus

@@ -66,6 +66,13 @@ class OperatorChange(Record):
     verdict: Verdict
 
 
+class CapacityChange(Ruling):
+    """The capacities of two load tests. `slower` means that B serves less."""
+
+    a: str
+    b: str
+
+
 class Comparison(Record):
     threshold: float
     same_host: bool
@@ -78,6 +85,8 @@ class Comparison(Record):
     differences: list[Difference] = []
     operators: list[OperatorChange] = []
     """For two profiles, the largest change first."""
+    capacity: CapacityChange | None = None
+    """For two load tests, where their points settle it."""
     totals: list[tuple[Total, Total]] = []
     """The weighted totals that both runs have for one workload."""
 

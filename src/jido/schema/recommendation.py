@@ -105,6 +105,10 @@ class ModelAdvice(Record):
     reason: str
     check: str | None = None
     """A command that measures the choice."""
+    load: str | None = None
+    """A command that tests the choice's server, once that runs."""
+    served: list[Pick] = []
+    """What `jido load` has found of this model's servers here."""
 
 
 class Launch(Record):

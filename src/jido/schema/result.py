@@ -10,6 +10,7 @@ from pydantic import AwareDatetime, Field, PrivateAttr, field_validator
 
 from jido import _notebook
 from jido.backends import BUILT_IN, USUAL_PROVIDERS
+from jido.schema.load import LoadTest
 from jido.schema.machine import CpuCeilings, Environment, Machine
 from jido.schema.model import ModelFacts, Quality
 from jido.schema.profile import ModelProfile
@@ -20,7 +21,7 @@ from jido.schema.tuning import Tuning
 
 SCHEMA_VERSION = 1
 
-Kind = Literal["run", "model", "qualify", "profile"]
+Kind = Literal["run", "model", "qualify", "profile", "load"]
 Status = Literal["ok", "incorrect", "unsupported", "skipped", "timeout", "out_of_memory", "crashed"]
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 Bound = Literal["compute", "memory"]
@@ -232,6 +233,7 @@ class Result(Record):
     models: list[ModelFacts] = []
     tuning: Tuning | None = None
     profile: ModelProfile | None = Field(default=None, repr=False)
+    load: LoadTest | None = Field(default=None, repr=False)
     totals: list[Total] = []
     qualification: Qualification | None = Field(default=None, repr=False)
 

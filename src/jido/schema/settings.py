@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from jido.schema.load import LoadSettings
 from jido.schema.model import ModelSettings
 from jido.schema.profile import ProfileSettings
 from jido.schema.record import Record
@@ -91,6 +92,7 @@ class Settings(Record):
     check_only: bool = False
     model: ModelSettings | None = None
     profile: ProfileSettings | None = None
+    load: LoadSettings | None = None
 
     @property
     def modes(self) -> list[str]:

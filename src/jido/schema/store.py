@@ -151,10 +151,11 @@ def _draft_path(path: Path) -> Path:
 
 def to_json(result: Result) -> Iterator[str]:
     """The document in pieces, with a readable head and one line for each case."""
-    head = result.model_dump_json(indent=1, exclude={"results", "qualification"})
+    head = result.model_dump_json(indent=1, exclude={"results", "qualification", "load"})
     yield head.removesuffix("\n}")
-    if result.qualification:
-        yield ',\n "qualification": ' + result.qualification.model_dump_json()
+    for name, part in (("qualification", result.qualification), ("load", result.load)):
+        if part:
+            yield f',\n "{name}": {part.model_dump_json()}'
     yield ',\n "results": ['
     for position, case in enumerate(result.results):
         yield ("," if position else "") + "\n  " + case.model_dump_json()

@@ -66,6 +66,8 @@ def _compared(result: Result) -> tuple[list[Pair], list[str]]:
 def _taken_on_trust(result: Result) -> Iterator[str]:
     if any(case.timing and rates.has_own_operation(case, result) for case in result.results):
         yield "The FLOPs of an operation that is not built in are taken on trust."
+    if result.load:
+        yield "A load test's counts of probes, and any estimate of its speed, are taken on trust."
     if result.profile:
         yield "A profile's calls, and the work of operators that jido lacks, are taken on trust."
         if any(phase.passes >= MOST_PASSES_KEPT for phase in result.profile.phases):

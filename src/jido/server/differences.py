@@ -11,8 +11,8 @@ SCORE_TOLERANCE = 0.01
 
 _RELATIVE_TOLERANCE = 1e-4
 _LONGEST_TEXT = 300
-_RAW = ("rounds", "traces")
-_PROSE = ("warnings", "notes", "reason", "source", "why")
+_RAW = ("rounds", "traces", "log")
+_PROSE = ("warnings", "notices", "notes", "reason", "source", "why")
 """Sentences, which releases word differently. The server shows its own where it has them."""
 
 Pair = tuple[str, Any, Any]

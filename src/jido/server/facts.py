@@ -50,6 +50,8 @@ def correct_facts(result: Result) -> None:
         limits = (result.settings.model and result.settings.model.tune) or TuneSettings()
         tuning.max_p99_s = limits.max_p99_s
         tuning.max_error = DEFAULT_MAX_ERROR if limits.max_error is None else limits.max_error
+    if result.load:
+        result.kind = "load"
     if result.profile:
         _correct_profile(result.profile)
     if result.qualification:

@@ -144,6 +144,8 @@ def take_in(body: bytes) -> Run:
         "health": health.verdict if health else None,
         "verdict": verdict.status,
     }
+    if result.load and not result.load.server.is_local:  # The hardware is only the client's.
+        columns.update(cpu_model=None, gpu_model=None, gpu_count=0)
     tidy = {
         short(model) or "": {short(n) or "": v for n, v in own.items()}
         for model, own in figures.items()

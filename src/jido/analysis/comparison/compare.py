@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from jido.analysis import methods, stats, undisturbed
 from jido.analysis.comparison.differences import differences
+from jido.analysis.comparison.load_tests import compare_load_tests
 from jido.analysis.comparison.noise import Noise
 from jido.analysis.comparison.profiles import is_pass, operator_changes
 from jido.analysis.disqualification import why_disqualified
@@ -139,6 +140,8 @@ def compared(a: Result, b: Result) -> Comparison | None:
 
 
 def compare_results(a: Result, b: Result, threshold: float) -> Comparison:
+    if a.load and b.load:
+        return compare_load_tests(a, b, threshold)
     matched = _matched_devices(a, b)
     in_a, in_b = ({_key(case, matched): case for case in side.results} for side in (a, b))
     pairs = [(case, in_b[key]) for key, case in in_a.items() if key in in_b]

@@ -50,6 +50,14 @@ def facts_of(result: Result) -> Iterator[tuple[str, str, object]]:
     for program in settings.external:
         yield "software", f"program {program.name}", " ".join(program.command)
     yield "software", "operation files", " ".join(file.sha256[:8] for file in settings.op)
+    if result.load and (asked := settings.load):
+        server = result.load.server
+        yield "hardware", "server", None if server.is_local else server.host
+        yield "software", "server", server.engine
+        yield "software", "served model", server.model
+        yield "settings", "requests", asked.workload
+        yield "settings", "max_ttft_s", asked.max_ttft_s
+        yield "settings", "max_tpot_s", asked.max_tpot_s
     yield "settings", "complete", result.complete
 
 

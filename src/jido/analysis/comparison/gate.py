@@ -87,7 +87,9 @@ def stored_gate(comparison: Comparison, strict: bool) -> Gate:
         lost.append(
             f"{which} could not be compared ({unlike[0].reason}). Measure the baseline again"
         )
-    named = [(case.case_id, case) for case in comparison.cases]
+    named: list[tuple[str, Ruling]] = [(case.case_id, case) for case in comparison.cases]
+    if change := comparison.capacity:
+        named.append((f"the capacity, from {change.a} to {change.b},", change))
     return _gate(lost, named, comparison.threshold, strict)
 
 

@@ -5,6 +5,7 @@ on each upload, so a field that is derived here is also audited there.
 """
 
 from jido.analysis.derive.cases import derive_cases, derive_speedups, withdraw_wrong_kernels
+from jido.analysis.derive.load import derive_load
 from jido.analysis.derive.older_files import recover_facts
 from jido.analysis.derive.profile import derive_profile
 from jido.analysis.derive.tuning import derive_tuning
@@ -29,6 +30,8 @@ def derive(result: Result) -> None:
         derive_tuning(result, result.tuning)
     if result.profile:
         derive_profile(result, result.profile)
+    if result.load:
+        derive_load(result, result.load)
     if result.qualification:
         _derive_qualification(result, result.qualification)
 

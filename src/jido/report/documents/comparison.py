@@ -42,7 +42,8 @@ _LEADS: dict[Verdict, tuple[str, Tone]] = {
 
 def document(comparison: Comparison) -> Document:
     opening = parts.present([Section("", _opening(comparison))])
-    key = [Section("", [Note(_UNDISTURBED, "dim")])] if comparison.cases else []
+    by_rounds = any(not case.case_id.startswith("load/") for case in comparison.cases)
+    key = [Section("", [Note(_UNDISTURBED, "dim")])] if by_rounds else []
     return Document("jido compare", summary(comparison), [*opening, *sections(comparison), *key])
 
 
@@ -51,6 +52,13 @@ def _opening(comparison: Comparison) -> list[Note]:
     if gap := gap_of_comparison(comparison):
         notes = [answer(gap, "A", "B")]
         notes += [grounds(gap, "B", "case", view.full_name)] if gap.parts[1:] else []
+    if moved := comparison.capacity:
+        text = f"A serves {moved.a}, and B {moved.b}."
+        notes.insert(0, Note(text, parts.TONES.get(moved.verdict, ""), moved.verdict))
+    if any(each.name == "requests" and each.a and each.b for each in comparison.differences):
+        notes.append(
+            Note("A and B sent different requests, so their times do not compare.", "warn")
+        )
     notes += parts.why_inconclusive(comparison.cases)
     notes += not_compared(comparison)
     if by_call := sum(map(is_by_call_time, comparison.cases)):
@@ -186,6 +194,8 @@ def _totals(pairs: Sequence[tuple[Total, Total]]) -> list[Block]:
 def summary(comparison: Comparison) -> str:
     """Every verdict that the report's answer can rest on is counted here."""
     operators = comparison.operators and f"Operators: {_tally(comparison.operators)}."
+    if comparison.capacity and not comparison.cases:
+        return "B against A, by their capacities. Both held no level long enough to compare times."
     if not comparison.cases:
         alike = " alike" if any(map(timed_differently, comparison.changed)) else ""
         return (

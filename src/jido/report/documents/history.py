@@ -14,7 +14,7 @@ from jido.analysis.rates import operation_key
 from jido.report import charts, scorecard, units, view
 from jido.report.chart import Axis, DateAxis, Plot, Point, Series
 from jido.report.document import Block, Cell, Document, Note, Section, Table, as_cell, at_most
-from jido.report.documents import cases, comparison, parts
+from jido.report.documents import cases, comparison, load, parts
 from jido.report.documents.machines import Link
 from jido.schema.comparison import Comparison
 from jido.schema.result import Case, Result
@@ -141,6 +141,9 @@ def _outcome(result: Result) -> Cell:
     if result.qualification:
         grade, health, *_ = parts.grade_cells(result)
         text, bad = f"{grade.text}, health {health.text}", "bad" in (grade.tone, health.tone)
+    if result.load:
+        host = "" if result.load.server.is_local else "On another host: "
+        text = host + load.sentence(result)
     return Cell(text, "bad" if bad else "", "" if result.complete else "unfinished")
 
 
@@ -192,7 +195,7 @@ def _trends(results: Sequence[Result], found: Sequence[Sequence[Departure]]) -> 
         lambda: defaultdict(list)
     )
     for result in results:
-        for case in [] if result.qualification else result.results:
+        for case in [] if result.qualification or result.load else result.results:
             title = view.title(case, with_threads="/threads=" in case.case_id)
             title = f"{title} {case.dtype or ''}".strip() + view.on(case.device)
             works[case.device, view.work(case), case.dtype, operation_key(case)][title].append(

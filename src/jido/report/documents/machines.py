@@ -18,8 +18,8 @@ from jido.analysis.comparison.ranking import Place
 from jido.analysis.filters import EVERYTHING, Filter
 from jido.analysis.grouping import grouped
 from jido.report import scorecard, units, view
-from jido.report.document import Block, Cell, Document, Note, Section, Table, at_most
-from jido.report.documents import comparison, parts
+from jido.report.document import Block, Cell, Document, Facts, Note, Section, Table, at_most
+from jido.report.documents import comparison, load, parts
 from jido.schema.comparison import Named
 from jido.schema.result import Case, Result
 from jido.wording import some
@@ -48,6 +48,8 @@ def document(
 ) -> Document:
     """With `every_case`, two results are also compared case by case."""
     results, names = [only.of(whole) for whole in wholes], names or names_of(wholes)
+    if all(each.load for each in wholes):
+        return _load_tests(wholes, names)
     tasks = rank_machines(results)
     heads = [
         Cell(name, link=link(whole) if link else None)
@@ -72,6 +74,20 @@ def document(
         sections += _by_case(wholes, names, first, only, every_case)
     subtitle = f"{units.count(len(results), 'result')}, {units.count(len(tasks), 'shared task')}"
     return Document("Comparison of machines", subtitle, parts.present(sections))
+
+
+def _load_tests(results: Sequence[Result], names: Sequence[str]) -> Document:
+    """Each one's own answer. Two are also held against each other."""
+    said = [
+        (name, Cell(load.sentence(each), note=each.settings.load.workload))
+        for name, each in zip(names, results, strict=True)
+        if each.settings.load
+    ]
+    sections = [Section("", [Facts(said)])]
+    if len(results) == 2 and (found := compared(*results)):
+        sections.append(Section("", [Note(f"A is {names[0]}, and B is {names[1]}.", "dim")]))
+        sections += comparison.document(found).sections
+    return Document("Comparison of servers", units.count(len(results), "result"), sections)
 
 
 def _answer(

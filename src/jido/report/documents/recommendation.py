@@ -160,6 +160,8 @@ def _model(answer: Recommendation, model: ModelAdvice, sources: _Sources) -> Sec
     title = f"{model.name}: {_billions(shape.parameters)} parameters{active}, "
     title += f"context {model.context:,}, batch {model.batch}"
     blocks: list[Block] = [Facts([("Free", _free(model))]), _options(model)]
+    if model.served:
+        blocks.append(Facts([("Served", _pick(pick, sources)) for pick in model.served]))
     if (choice := model.choice) is None:
         return Section(title, [*blocks, Facts([("Run", model.reason)])])
     run = f"{choice.quantization} on {choice.engine}. {model.reason}"
@@ -191,4 +193,7 @@ def document(answer: Recommendation) -> Document:
     last.append(sources.facts())
     if answer.backend.basis == "estimate":
         last.append(Note("jido run replaces these estimates with measurements."))
+    if answer.model and answer.model.load:
+        last += [Note("Once its server runs, this checks the advice under load:")]
+        last += [_commands(("Load", answer.model.load))]
     return Document("", "", [*sections, Section("", last)])

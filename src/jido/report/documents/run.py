@@ -10,7 +10,16 @@ from jido.analysis.filters import EVERYTHING, Filter
 from jido.analysis.grouping import grouped
 from jido.report import charts, rooflines, scorecard, units, view
 from jido.report.document import Block, Cell, Document, Note, Section, Table, Tiles
-from jido.report.documents import cases, gpu_times, models, parts, profile, qualification, tuning
+from jido.report.documents import (
+    cases,
+    gpu_times,
+    load,
+    models,
+    parts,
+    profile,
+    qualification,
+    tuning,
+)
 from jido.schema.result import Case, Result
 
 _MAX_COLUMNS = 40
@@ -32,6 +41,8 @@ def document(
     A `brief` one is for the terminal. It has no charts, and says nothing twice. It has each
     case's p95, p99 and number of samples only with `tails`.
     """
+    if whole.load:
+        return load.document(whole, whole.load, brief)
     result, subject = only.of(whole), scorecard.subject(whole)
     evidence = [*whole.results, *(ceilings.results if ceilings else [])]
     hardware = parts.hardware(whole).removeprefix(subject).removeprefix(", ")

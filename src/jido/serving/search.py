@@ -1,0 +1,106 @@
+"""Which number of users to try next, and when a level has been held for long enough.
+
+It sends nothing, so it is tested on simulated servers. A search glances at each level only until
+it has a first impression. The two levels that the answer lies between are held until it is sure.
+"""
+
+import math
+from collections.abc import Sequence
+
+from jido.analysis import load_requests as figures
+from jido.analysis.derive.load import adjacent, derive_point, knee, throughput
+from jido.schema.load import MAX_USERS, LoadPoint, LoadSettings
+
+LEAST_SURE_S = 2.0
+"""However many requests a fast server answers in less, they show only one moment."""
+
+_LEAST_GLANCE_S, _LEAST_FIXED_S = 0.2, 5.0
+_PRECISION = 0.05
+_MOST_GROWTH = 4
+_KNEE_RESOLUTION = 1 / 8
+
+
+def bracket(points: Sequence[LoadPoint]) -> tuple[LoadPoint | None, LoadPoint | None]:
+    """The lowest point that misses the limits, and before it the highest that meets them."""
+    ordered = sorted(points, key=lambda point: point.level)
+    high = next((point for point in ordered if point.within_limits is False), None)
+    below = [p for p in ordered if p.within_limits and (high is None or p.level < high.level)]
+    return below[-1] if below else None, high
+
+
+def _is_closed(low: LoadPoint | None, high: LoadPoint | None) -> bool:
+    if high is None:
+        return low is not None and (low.level == MAX_USERS or low.client_limited)
+    return adjacent(low.level if low else 0, high.level)
+
+
+def next_users(points: Sequence[LoadPoint], asked: LoadSettings) -> int | None:
+    """None once the answer is known. A level that is named again is measured afresh."""
+    if not points:
+        return 1
+    if not asked.has_limits:
+        return _towards_the_knee(points)
+    low, high = bracket(points)
+    if high is None and low and low.level < MAX_USERS and low.client_cpu_share < 0.9:
+        growth = min(max(1 / max(_strain(low, asked), 1e-9), 2), _MOST_GROWTH)
+        return min(int(low.level * growth), MAX_USERS)
+    if low and high and not adjacent(low.level, high.level):
+        return _between(low, high, asked)
+    return next((end.concurrency for end in (low, high) if end and not end.decided), None)
+
+
+def _strain(point: LoadPoint, asked: LoadSettings) -> float:
+    """Its 95th percentile over the limit."""
+    strains = sorted(figures.strain(figures.counted(point, asked), asked).tolist())
+    return float(strains[math.ceil(0.95 * len(strains)) - 1]) if strains else math.inf
+
+
+def _between(low: LoadPoint, high: LoadPoint, asked: LoadSettings) -> int:
+    """Where a straight line meets the limit, since a queue's wait grows with each user."""
+    under, over = _strain(low, asked), _strain(high, asked)
+    share = (1 - under) / (over - under) if under < over < math.inf else 0.5
+    users = round(low.level + min(max(share, 0.25), 0.75) * (high.level - low.level))
+    return int(min(max(users, low.level + 1), high.level - 1))
+
+
+def _towards_the_knee(points: Sequence[LoadPoint]) -> int | None:
+    """It doubles until twice has gained nothing, and then looks just under the knee."""
+    ordered = sorted(points, key=lambda point: point.level)
+    found, top = knee(ordered), ordered[-1]
+    if found is None:
+        return None
+    can_rise = top.within_limits and top.level < MAX_USERS and top.client_cpu_share < 0.9
+    if can_rise and top.level < 4 * found.level:
+        return min(2 * int(top.level), MAX_USERS)
+    below = max((point.level for point in ordered if point.level < found.level), default=0)
+    if found.level - below > max(1, _KNEE_RESOLUTION * found.level):
+        return int(below + found.level) // 2
+    return None
+
+
+def _is_precise(point: LoadPoint) -> bool:
+    span = point.ci95.get("tokens_per_s") or point.ci95.get("requests_per_s")
+    return not throughput(point) or (span is not None and span[1] / span[0] < 1 + 2 * _PRECISION)
+
+
+def is_enough(
+    point: LoadPoint, others: Sequence[LoadPoint], asked: LoadSettings, must_be_sure: bool
+) -> bool:
+    """Whether the level that is being held can end. `others` are the levels before it."""
+    derive_point(point, asked)
+    held_s = point.to_s - point.from_s
+    own = figures.counted(point, asked)
+    users = figures.in_flight(point, own)
+    if not asked.searches:
+        settled = _is_precise(point) or point.within_limits is False
+        return held_s >= _LEAST_FIXED_S and point.decided and settled
+    if figures.meets(own, asked, users, sure=False) is None or held_s < _LEAST_GLANCE_S:
+        return False
+    if not asked.has_limits:
+        turns = point.requests >= max(3 * users, 8)
+        return point.within_limits is False or (turns and held_s >= LEAST_SURE_S / 2)
+    # Staying on at a level that ends the search saves warming it up again.
+    ends = bracket([*others, point])
+    if must_be_sure or (_is_closed(*ends) and any(end is point for end in ends)):
+        return point.decided and held_s >= LEAST_SURE_S
+    return True

@@ -6,6 +6,7 @@ the requests that it has had, with the times at which it really wrote their chun
 
 import asyncio
 import json
+import logging
 import os
 import random
 import re
@@ -13,6 +14,7 @@ import resource
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from time import perf_counter
 
 TEMPLATE_TOKENS = 10
@@ -136,7 +138,8 @@ class Scripted:
         if not self.script.cache:
             return int(self.script.always_cached * len(words))
         earlier = (each["words"] for each in self.seen if "words" in each)
-        return max((len(os.path.commonprefix([words, each])) for each in earlier), default=0)
+        alike = (takewhile(bool, map(str.__eq__, words, each)) for each in earlier)
+        return max(map(sum, alike), default=0)
 
     def slowness(self):
         script, now = self.script, perf_counter()
@@ -225,6 +228,7 @@ class Scripted:
 async def main(script):
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
+    logging.disable()  # asyncio warns of each write to a client that has gone.
     scripted = Scripted(script)
     server = await asyncio.start_server(scripted.serve, "127.0.0.1", script.port, backlog=4096)
     print(server.sockets[0].getsockname()[1], flush=True)

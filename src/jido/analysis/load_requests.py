@@ -97,6 +97,12 @@ def strain(requests: Requests, limits: LoadSettings) -> Column:
     return np.where(requests.failed | np.isnan(found), math.inf, found)
 
 
+def usual_strain(requests: Requests, limits: LoadSettings) -> float:
+    """The strain that 95% of them stay within."""
+    strains = np.sort(strain(requests, limits))
+    return float(strains[-1 - int(MAY_MISS * len(strains))]) if len(strains) else math.inf
+
+
 def _bursts(missed: Requests, limits: LoadSettings) -> int:
     """How many misses did not overlap. One stall makes many requests late, and is one event."""
     late = missed.ttft_s > (limits.max_ttft_s or math.inf)
@@ -179,7 +185,7 @@ def batches(requests: Requests, users: int, least: int = _LEAST_IN_BATCH) -> lis
 
 
 def half_width(ways: list[list[float | None]]) -> float | None:
-    """By batch means. Long batches hold slow swings and short ones are many, so the wider counts."""
+    """By batch means. Long batches hold slow swings and short ones are many: the wider counts."""
     known = [np.array(each, float) for each in ways if None not in each]
     widths = (t95(len(x) - 1) * float(x.std(ddof=1)) / math.sqrt(len(x)) for x in known)
     return max(widths, default=None)

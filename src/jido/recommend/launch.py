@@ -108,7 +108,7 @@ def vllm(subject: Subject, option: Option, setting: Setting) -> Launch:
 
 
 def load_check(subject: Subject, option: Option, setting: Setting) -> str:
-    """For the server that these arguments start, on its usual port, with its context nearly full."""
+    """For the server that these arguments start, on its usual port, with a nearly full context."""
     new = min(_SERVED_TOKENS, setting.context // 4)
     words: list[object] = ["jido", "load", f"http://127.0.0.1:{_PORTS[option.engine]}"]
     own_file = option.quantization == subject.quantization and (subject.gguf or subject.hosted)

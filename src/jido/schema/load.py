@@ -30,6 +30,7 @@ Outcome = Literal[
     "unfinished",
 ]
 """An `open` request was still under way when its level ended. All that follow are failures."""
+ServingEngine = Literal["llama.cpp", "vllm", "sglang", "ollama"]
 Footing = Literal["established", "at_least", "provisional"]
 Answers = Literal["right", "suspect", "wrong", "unchecked"]
 
@@ -153,7 +154,7 @@ class ServerFacts(Record):
     is_local: bool
     """It runs on the machine that the result describes. Otherwise that is only the client's."""
     model: str | None = None
-    engine: Literal["llama.cpp", "vllm", "sglang", "ollama"] | None = None
+    engine: ServingEngine | None = None
     fixes_lengths: bool = True
     """It was sent `ignore_eos`."""
     passes_probes: bool = False

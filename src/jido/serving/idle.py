@@ -4,7 +4,7 @@ import asyncio
 import os
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PureWindowsPath
 from statistics import median
@@ -14,7 +14,7 @@ from typing import Any
 from jido.analysis.derive.load_notices import FAILURES
 from jido.errors import JidoError, UsageError, unknown_name
 from jido.report.units import cut
-from jido.schema.load import LoadSettings, Outcome, ServerFacts
+from jido.schema.load import LoadSettings, Outcome, ServerFacts, ServingEngine
 from jido.serving.chat import DIALECTS, MAX_LINE_BYTES, MAX_REPLY_BYTES, Chat, Reply
 from jido.serving.prompts import PROBE_TOKENS, Ask, Prompts
 from jido.wording import some
@@ -25,8 +25,13 @@ _TRIES = 8
 _PASSES = 3
 _REASONING_TOKENS = 512
 _MOST_RECHECKS = 6
-_MOST_WARM_UPS = 8
-_ENGINES = {"llamacpp": "llama.cpp", "vllm": "vllm", "sglang": "sglang", "library": "ollama"}
+_MOST_WARM_UPS, _LONGEST_WARM_UP_S = 8, 2.0
+_ENGINES: dict[str, ServingEngine] = {
+    "llamacpp": "llama.cpp",
+    "vllm": "vllm",
+    "sglang": "sglang",
+    "library": "ollama",
+}
 _FINAL: tuple[Outcome, ...] = ("unreachable", "unauthorized", "not_found", "redirected", "context")
 
 
@@ -199,7 +204,7 @@ class IdleServer:
         forms = [None] * self._prompts.can_hide_probes + [PROBE_TOKENS, _REASONING_TOKENS]
         for tokens in forms:
             for _ in range(_PASSES):
-                reply = await self._answer(partial(self._prompts.probe, tokens))
+                reply = await self._answer(partial(self._trial_probe, tokens))
                 if not reply.is_right:
                     break
             else:
@@ -208,11 +213,18 @@ class IdleServer:
                 break
         return False, None
 
+    def _trial_probe(self, tokens: int | None) -> Ask:
+        """Only its first tokens matter, and a slow server's whole reply would cost the budget."""
+        ask = self._prompts.probe(tokens)
+        whole = tokens or ask.tokens <= PROBE_TOKENS
+        return ask if whole else replace(ask, tokens=PROBE_TOKENS, typical=False)
+
     async def _warm_up(self) -> None:
-        """Until its answers stop getting faster."""
+        """Until its answers stop getting faster. Of long ones, it takes as few as it can."""
         for _ in range(_MOST_WARM_UPS):
             own = [_latency_s(x) for x in self._seen if x.outcome == "ok" and x.ask.typical]
-            if len(own) >= 3 and (self._asked.inputs or own[-1] > 0.7 * max(own[-3:])):
+            steady = len(own) >= 3 and (self._asked.inputs or own[-1] > 0.7 * max(own[-3:]))
+            if steady or sum(own) > _LONGEST_WARM_UP_S:
                 return
             await self._answer(self._prompts.ordinary)
 
@@ -246,10 +258,11 @@ class IdleServer:
         """How many of these probes went wrong only under load, and how many go wrong anyway."""
         async with self._chat:
             # What it cached under load may be what is corrupt.
-            uncached = {
+            ways: dict[str, dict[str, Any]] = {
                 "llamacpp": {"cache_prompt": False},
                 "vllm": {"cache_salt": secrets.token_hex(16)},
-            }.get(str(self.served.get("owned_by")), {})
+            }
+            uncached = ways.get(str(self.served.get("owned_by")), {})
             replies = [await self._once(ask, 0, **uncached) for ask in missed[:_MOST_RECHECKS]]
         answered = [each.is_right for each in replies if each.outcome == "ok"]
         wrong = round(len(missed) * sum(answered) / len(answered)) if answered else len(missed)

@@ -60,7 +60,7 @@ class LoadJob:
         self._session, began = session, perf_counter()
         budget_s, asked = self.result.settings.budget_s, self._asked
         self._idle.deadline = began + max(budget_s, _GRACE_S) if budget_s else float("inf")
-        session.announce("asking the idle server")
+        session.announce("asking the idle server", lambda: budget_s or _SEARCH_S)
         self._examine()
         latency_s, levels = self._pace.latency_s, len(asked.concurrency or asked.rate)
         usual_s = levels * max(_LEVEL_S, _LEVEL_LATENCIES * latency_s)

@@ -188,7 +188,8 @@ class LevelRun:
     def _is_warm(self, now: float, deadline: float) -> bool:
         """Every user's first request has been taken in, or arrivals have had time to pile up."""
         if self.point.rate:
-            wanted_s = max(2 * self._pace.latency_s, 2 * _LEAST_WARM_UP_S)
+            oldest_s = now - min((each.due for each in self._open), default=now)
+            wanted_s = 2 * max(self.longest_s, oldest_s, _LEAST_WARM_UP_S)
             return now - self._began >= min(wanted_s, (deadline - self._began) / 3)
         if len(self._firsts) < (self.point.concurrency or 0):
             return False

@@ -8,11 +8,15 @@ import math
 from collections.abc import Sequence
 
 from jido.analysis import load_requests as figures
-from jido.analysis.derive.load import adjacent, derive_point, knee, throughput
+from jido.analysis.derive.load import (
+    BUSY_CLIENT,
+    LEAST_SURE_S,
+    adjacent,
+    derive_point,
+    knee,
+    throughput,
+)
 from jido.schema.load import MAX_USERS, LoadPoint, LoadSettings
-
-LEAST_SURE_S = 2.0
-"""However many requests a fast server answers in less, they show only one moment."""
 
 _LEAST_GLANCE_S, _LEAST_FIXED_S = 0.2, 5.0
 _PRECISION = 0.05
@@ -28,9 +32,13 @@ def bracket(points: Sequence[LoadPoint]) -> tuple[LoadPoint | None, LoadPoint | 
     return below[-1] if below else None, high
 
 
+def _can_rise(top: LoadPoint) -> bool:
+    return top.level < MAX_USERS and top.client_cpu_share <= BUSY_CLIENT
+
+
 def _is_closed(low: LoadPoint | None, high: LoadPoint | None) -> bool:
     if high is None:
-        return low is not None and (low.level == MAX_USERS or low.client_limited)
+        return low is not None and not _can_rise(low)
     return adjacent(low.level if low else 0, high.level)
 
 
@@ -41,7 +49,7 @@ def next_users(points: Sequence[LoadPoint], asked: LoadSettings) -> int | None:
     if not asked.has_limits:
         return _towards_the_knee(points)
     low, high = bracket(points)
-    if high is None and low and low.level < MAX_USERS and low.client_cpu_share < 0.9:
+    if high is None and low and _can_rise(low):
         growth = min(max(1 / max(_strain(low, asked), 1e-9), 2), _MOST_GROWTH)
         return min(int(low.level * growth), MAX_USERS)
     if low and high and not adjacent(low.level, high.level):
@@ -50,9 +58,7 @@ def next_users(points: Sequence[LoadPoint], asked: LoadSettings) -> int | None:
 
 
 def _strain(point: LoadPoint, asked: LoadSettings) -> float:
-    """Its 95th percentile over the limit."""
-    strains = sorted(figures.strain(figures.counted(point, asked), asked).tolist())
-    return float(strains[math.ceil(0.95 * len(strains)) - 1]) if strains else math.inf
+    return figures.usual_strain(figures.counted(point, asked), asked)
 
 
 def _between(low: LoadPoint, high: LoadPoint, asked: LoadSettings) -> int:
@@ -69,8 +75,7 @@ def _towards_the_knee(points: Sequence[LoadPoint]) -> int | None:
     found, top = knee(ordered), ordered[-1]
     if found is None:
         return None
-    can_rise = top.within_limits and top.level < MAX_USERS and top.client_cpu_share < 0.9
-    if can_rise and top.level < 4 * found.level:
+    if top.within_limits and _can_rise(top) and top.level < 4 * found.level:
         return min(2 * int(top.level), MAX_USERS)
     below = max((point.level for point in ordered if point.level < found.level), default=0)
     if found.level - below > max(1, _KNEE_RESOLUTION * found.level):
@@ -93,14 +98,15 @@ def is_enough(
     users = figures.in_flight(point, own)
     if not asked.searches:
         settled = _is_precise(point) or point.within_limits is False
-        return held_s >= _LEAST_FIXED_S and point.decided and settled
+        least_s = _LEAST_FIXED_S if point.keeps_up else max(_LEAST_FIXED_S, 2 * point.from_s)
+        return held_s >= least_s and point.decided and settled
     if figures.meets(own, asked, users, sure=False) is None or held_s < _LEAST_GLANCE_S:
         return False
     if not asked.has_limits:
         turns = point.requests >= max(3 * users, 8)
-        return point.within_limits is False or (turns and held_s >= LEAST_SURE_S / 2)
+        return point.within_limits is False or (turns and held_s >= LEAST_SURE_S)
     # Staying on at a level that ends the search saves warming it up again.
     ends = bracket([*others, point])
     if must_be_sure or (_is_closed(*ends) and any(end is point for end in ends)):
-        return point.decided and held_s >= LEAST_SURE_S
+        return point.decided
     return True

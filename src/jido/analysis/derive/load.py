@@ -15,9 +15,14 @@ from jido.schema.result import Case, Metric, Result
 
 SATURATED = 0.9
 """Of the best throughput."""
+BUSY_CLIENT = 0.9
+"""Of a core."""
+LEAST_SURE_S = 1.0
+"""However many requests a fast server answers in less, they show only one moment."""
 
 _RESOLUTION = 0.05
-_BUSY_CLIENT, _LEAST_LAG_S, _LAG_SHARE = 0.9, 0.01, 0.25
+_SAFE_STRAIN, _LONGEST_WATCH_S = 0.7, 20.0
+_LEAST_LAG_S, _LAG_SHARE = 0.02, 1 / 3
 _UNITS = {
     "tokens_per_s": "tokens/s",
     "requests_per_s": "requests/s",
@@ -82,16 +87,26 @@ def derive_point(point: LoadPoint, asked: LoadSettings) -> None:
             state(name, partial(figures.closed_rate, users=users, amount=amount))
     else:
         _derive_open_loop(point, len(own) >= 4 * max(users, 5))
-    most_lag_s = max(_LEAST_LAG_S, _LAG_SHARE * (point.ttft_p99_s or 0))
+    held_s = point.to_s - point.from_s
+    # In a brief level the 99th percentile is one hiccup, so there it must be a larger one.
+    least_lag_s = _LEAST_LAG_S * (5 if held_s < 5 else 1)
+    most_lag_s = max(least_lag_s, _LAG_SHARE * (point.ttft_p99_s or 0))
     point.client_limited = (
-        point.client_cpu_share > _BUSY_CLIENT or point.client_lag_p99_s > most_lag_s
+        point.client_cpu_share > BUSY_CLIENT or point.client_lag_p99_s > most_lag_s
     )
-    point.decided = figures.meets(own, asked, users, sure=True) is not None
+    sure = figures.meets(own, asked, users, sure=True)
+    point.decided = sure is not None and held_s >= (_watch_s(own, asked) if sure else LEAST_SURE_S)
     point.within_limits = figures.meets(own, asked, users, sure=False)
     if point.met_share is not None and point.met_share < 1 - figures.MAY_MISS - 1e-9:
         point.within_limits = False
     if not point.keeps_up:
         point.within_limits, point.decided = False, True
+
+
+def _watch_s(requests: Requests, asked: LoadSettings) -> float:
+    """A machine's speed wanders over seconds, so a level near its limit must be seen to last."""
+    nearness = (figures.usual_strain(requests, asked) - _SAFE_STRAIN) / (0.95 - _SAFE_STRAIN)
+    return max(_LONGEST_WATCH_S * min(nearness, 1), LEAST_SURE_S)
 
 
 def _percentile(column: str, percent: float, requests: Requests) -> float | None:
@@ -113,9 +128,12 @@ def _derive_open_loop(point: LoadPoint, has_interval: bool) -> None:
         setattr(point, name, value := rates(amount, 1)[0])
         span = figures.interval(value, [rates(amount, parts) for parts in _TIME_BINS])
         point.ci95.update({name: span} if span and has_interval else {})
+    # A queue that only swings, or is still settling, does not grow through both halves.
+    moments = np.linspace(point.from_s, point.to_s, 3)
+    growth = np.diff([((every.due_s <= at) & (ends > at)).sum() for at in moments])
     arrived = int((every.due_s >= point.from_s).sum())
-    backlog = arrived - int(((ends > point.from_s) & (ends <= point.to_s)).sum())
-    point.keeps_up = backlog <= max(0.1 * arrived, 2 * math.sqrt(arrived), 4)
+    large = growth.sum() > max(0.05 * arrived, 2 * math.sqrt(arrived), 4)
+    point.keeps_up = not (large and growth.min() > 0.15 * growth.sum())
 
 
 def _answers(load: LoadTest) -> Answers:

@@ -96,7 +96,7 @@ def _of_points(load: LoadTest) -> Iterator[tuple[str, str]]:
     if lower := [p for p in load.points if p.within_limits is False and p.level < top]:
         yield (
             "uneven",
-            f"The limits were missed at {_at(lower)}, though they held at a higher load.",
+            f"The limits were missed at {_at(lower)}, but held at a higher load.",
         )
     if short := [point for point in load.points if point.within_limits is None]:
         yield "budget", f"At {_at(short)} too few requests finished to judge. Raise --budget."
@@ -151,8 +151,8 @@ def _of_tokens(load: LoadTest, asked: LoadSettings) -> Iterator[tuple[str, str]]
     elif new and (bundle := new / max(chunks.mean(), 1)) > _BUNDLED and not asked.inputs:
         yield (
             "bundled_tokens",
-            f"A chunk held {bundle:.1f} tokens on average, as with speculative decoding, whose gain "
-            "depends on the text. Give your own prompts with --inputs.",
+            f"A chunk held {bundle:.1f} tokens on average, as with speculative decoding, whose "
+            "gain depends on the text. Give your own prompts with --inputs.",
         )
 
 

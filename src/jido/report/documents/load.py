@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from jido.analysis.derive.load import throughput
+from jido.analysis.derive.load import knee, throughput
 from jido.analysis.derive.load_notices import one_user_tokens_per_s
 from jido.report import units
 from jido.report.chart import Axis, Plot, Point, Series
@@ -26,7 +26,7 @@ def _limits(asked: LoadSettings) -> str:
         asked.max_ttft_s and f"{_limit(asked.max_ttft_s)} to the first token",
         asked.max_tpot_s and f"{_limit(asked.max_tpot_s)} a token",
     ]
-    return " and ".join(filter(None, said))
+    return " and ".join(str(each) for each in said if each)
 
 
 def _percent(share: float) -> str:
@@ -67,7 +67,7 @@ def sentence(result: Result) -> str:
     if not asked.has_limits:
         if (full := load.saturation) and full.level <= best.level:
             return f"Throughput stops rising at {full.name}, with {_throughput(full)}{then}."
-        if judged[1:] and not then:
+        if judged[1:] and not then and (top := knee(judged)) and top.level == best.level:
             return f"Throughput still rises at {best.name}, with {_throughput(best)}."
         return f"Gives {_throughput(best)} at {best.name}{then}."
     if load.footing == "provisional":
@@ -143,7 +143,7 @@ def _points(load: LoadTest, asked: LoadSettings) -> list[Block]:
             *(_figure(point, "ttft_p50_s"), _margin(point, "ttft_p50_s"), tails["ttft"]),
             *(_figure(point, "tpot_p50_s"), _margin(point, "tpot_p50_s"), tails["tpot"]),
             Cell(f"{math.floor(round(100 * met, 6))}%{'?' * (not point.decided)}", tone)
-            if met is not None and (asked.has_limits or point.within_limits is False)
+            if met is not None and (asked.has_limits or point.failed)
             else "",
         ]
 

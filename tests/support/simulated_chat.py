@@ -96,7 +96,6 @@ class Batching:
                     ended, point = len(rows), self.point(now, warm_at, rows, concurrency=users)
                     if search.is_enough(point, others, asked, len(others) < len(points)):
                         break
-            print(users, round(warm_at,1), round(now,1), point.requests, point.met_share, point.decided) if seed=="v" or seed=="w" else 0  # TMP
             points, spent_s = [*others, point], spent_s + now
         return sorted(points, key=lambda each: each.level), spent_s
 

@@ -20,7 +20,7 @@ MAY_MISS = 0.05
 # Wald's sequential test tells a share of misses of half that from one of twice that.
 _PER_MISS, _PER_HIT = math.log(0.10 / 0.025), math.log(0.90 / 0.975)
 _SURE, _LIKELY = math.log(19), math.log(9)
-_LEAST_BY_MARGIN = 20
+_LEAST_BY_MARGIN, _LASTING_REQUESTS = 20, 40
 _TOLERANCE_FACTOR = 2.4
 """With 20 normal values, 95% of all lie under their mean and this many deviations (Owen)."""
 _MOST_REQUESTS, _MOST_TURNS = 300, 12
@@ -129,13 +129,16 @@ def meets(requests: Requests, limits: LoadSettings, users: int, sure: bool) -> b
     count, misses = len(requests), int((strains > 1).sum())
     within = misses <= MAY_MISS * count
     evidence = misses * _PER_MISS + (count - misses) * _PER_HIT
-    if misses:
-        evidence *= _bursts(requests[strains > 1], limits) / misses
+    bursts = _bursts(requests[strains > 1], limits)
+    evidence *= bursts / misses if misses else 1
     if count >= max(_MOST_REQUESTS, _MOST_TURNS * users):
         return within
     if not within:
         all_turns_missed = misses >= max(0.5 * count, 3 * users, 3)
-        return False if evidence >= (_SURE if sure else _LIKELY) or all_turns_missed else None
+        needed = _SURE if sure and misses < 0.8 * count else _LIKELY
+        # A level that is still over after this many is so near that either answer would do.
+        lasting = count >= max(_LASTING_REQUESTS, 4 * users) and bursts > 1
+        return False if evidence >= needed or all_turns_missed or lasting else None
     if not sure:
         return True if count >= max(3, users / 2) else None
     if evidence <= -_SURE and count >= 3 * users:

@@ -28,6 +28,8 @@ DIALECTS: tuple[tuple[str, dict[str, Any]], ...] = (
 
 _CONNECT_S = 10
 _CLOSING_S = 0.005
+_QUOTED = 6
+"""So many words in a row are in no other request's story."""
 _MOST_ERROR_BYTES, _MOST_TEXT = 1 << 16, 1 << 16
 _OUTPUTS = ("content", "reasoning_content", "reasoning", "refusal")
 _BY_STATUS: dict[int, Outcome] = {
@@ -102,7 +104,14 @@ class Reply:
 
     @property
     def is_right(self) -> bool:
-        return bool(self.ask.code) and str(self.ask.code) in re.sub(r"[\s,*-]", "", self.text)
+        """It has the probe's code. A small model may instead quote the story, which is as good."""
+        plain = re.sub(r"[\s,*-]", "", self.text)
+        if self.ask.code and self.ask.code in plain:
+            return True
+        words, prompt = self.text.split(), self.ask.messages[-1]["content"]
+        story = prompt.partition(". ")[2]
+        quotes = (" ".join(words[at : at + _QUOTED]) for at in range(len(words) - _QUOTED + 1))
+        return not re.search(r"\d{3}", plain) and any(each in story for each in quotes)
 
 
 def _tally(record: Any, name: str) -> int | None:

@@ -1,0 +1,59 @@
+"""The search and its sentence, on servers in simulated time."""
+
+from datetime import datetime, timezone
+
+import pytest
+
+import jido
+from jido.analysis.comparison.compare import compare_results
+from jido.analysis.derive import derive
+from jido.report.documents.load import sentence
+from jido.schema.load import LoadSettings, LoadTest, ServerFacts
+from jido.schema.result import Result
+from jido.schema.settings import Settings
+from tests.support.simulated_chat import Batching
+
+LIMIT = LoadSettings(max_ttft_s=2, new_tokens=16)
+
+
+@pytest.fixture(scope="module")
+def result_of():
+    here = jido.scan()
+
+    def make(points, asked=LIMIT):
+        load = LoadTest(points=points, server=ServerFacts(host="127.0.0.1:1", is_local=True))
+        named = {"run_id": "a", "created_at": datetime.now(timezone.utc), "complete": True}
+        derive(made := Result(**named, **vars(here), settings=Settings(load=asked), load=load))
+        return made
+
+    return make
+
+
+def test_a_search_finds_the_long_runs_capacity(result_of):
+    truth = Batching().long_run_capacity(LIMIT, 13, 400)
+    for seed in range(5):
+        load = result_of(Batching().search(LIMIT, seed)[0]).load
+        assert load.footing == "established"
+        assert abs(load.capacity.concurrency - truth) <= 1
+
+
+def test_a_capacity_that_was_not_shown_is_not_claimed(result_of):
+    server = Batching()
+    assert sentence(result_of([server.hold(LIMIT, 30, 0, 4)])).startswith("Serves at least 4 ")
+    assert sentence(result_of([server.hold(LIMIT, 4, 0, 4)])).startswith("May serve 4 ")
+    apart = result_of([server.hold(LIMIT, 30, 0, users) for users in (4, 16)])
+    assert sentence(apart).startswith(
+        "Serves at least 4 users within 2 s to the first token; at 16"
+    )
+
+
+def test_without_limits_it_finds_where_throughput_stops_rising(result_of):
+    asked = LoadSettings(new_tokens=16)
+    points, _ = Batching(slots=6, prefill_s=0, each_s=0, noise=0.01).search(asked, 0)
+    assert sentence(result_of(points, asked)).startswith("Throughput stops rising at 6 users")
+
+
+def test_a_lost_capacity_is_a_regression(result_of):
+    a, b = (result_of(Batching(prefill_s=each).search(LIMIT, 0)[0]) for each in (0.1, 0.5))
+    assert compare_results(a, b, 0.05).capacity.verdict == "slower"
+    assert compare_results(a, a, 0.05).capacity.verdict == "same"

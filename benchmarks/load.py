@@ -2,8 +2,8 @@
 
     python benchmarks/load.py [PART...] [--gguf FILE] [--guidellm PROGRAM]
 
-capacity, guidellm, accuracy and client need a quiet machine with two cores. traps tolerates some
-noise, and coverage and search are simulated.
+capacity, guidellm, accuracy and client need a quiet machine with two cores. traps and alarms
+tolerate some noise, and coverage and search are simulated.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import jido
 from jido.report.documents.load import sentence
 from jido.schema.load import LoadSettings
 from jido.serving.address import read_address
-from jido.serving.chat import Chat, Reply
+from jido.serving.chat import Chat, ChatReply
 from jido.serving.prompts import Prompts
 from jido.serving.search import bracket
 from tests.support import load_traps
@@ -117,7 +117,7 @@ async def _replies(url, count):
     prompts.words = 60
     async with Chat(read_address(url, "")) as chat:
         for _ in range(count):
-            replies.append(reply := Reply(prompts.ordinary(), time.perf_counter()))
+            replies.append(reply := ChatReply(prompts.ordinary(), time.perf_counter()))
             await chat.send(reply)
     return replies[1:]
 
@@ -151,14 +151,17 @@ def traps(given):
             print(f"  missed: {trap.__name__}")
     every = len(load_traps.TRAPS)
     show("traps corrected or flagged", f"{caught} of {every}", "all", caught == every)
-    alarms = 0
+
+
+def alarms(given):
+    raised = 0
     for number in range(20):
         level = [{"concurrency": 1 + number}, {"concurrency": None, "rate": 20 + number}]
         load, _ = load_traps.run(level[number % 2] | {"max_ttft": "2s"}, jitter=0.3, cache=True)
-        alarms += bool(load.notices or load.answers != "right" or not load.capacity)
+        raised += bool(load.notices or load.answers != "right" or not load.capacity)
         for notice in load.notices:
             print(f"  {notice.message}")
-    show("false alarms in 20 clean runs", alarms, 0, not alarms)
+    show("false alarms in 20 clean runs", raised, 0, not raised)
 
 
 def client(given):
@@ -215,7 +218,8 @@ def search(given):
         show(f"{name}, capacity near {truth}", figure, "90%", right >= 0.9)
 
 
-PARTS = {x.__name__: x for x in (capacity, guidellm, accuracy, client, traps, coverage, search)}
+PARTS = {x.__name__: x for x in (capacity, guidellm, accuracy, client, traps, alarms)}
+PARTS |= {"coverage": coverage, "search": search}
 
 
 def main():

@@ -142,7 +142,7 @@ def test_a_result_serves_every_command_and_leaks_nothing(folder, monkeypatch):
         '"Hello"',
         '{"Prompt": "Hello", "id": 1}',
         '{"body": {"messages": [{"role": "user", "content": "Hello"}]}}',
-        '{"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": ""}]}',
+        '{"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant"}]}',
     ],
 )
 def test_prompts_are_read_in_their_usual_forms(line, folder):

@@ -27,6 +27,7 @@ _MOST_REQUESTS, _MOST_TURNS = 300, 12
 """After both, the share is too near 5% for a test, and counts as it is."""
 _BATCHES = (4, 8)
 _LEAST_IN_BATCH = 5
+_LEAST_BURST = 4
 _LEAST_HALF_WIDTH = 0.002
 
 
@@ -207,7 +208,9 @@ def share_interval(share: float, count: int, ways: list[list[float | None]]) -> 
     if (half := half_width(ways)) is None:
         return None
     z = 1.96
-    n = min(count, max(share * (1 - share) * (z / half) ** 2, 1)) if half else count
+    # Misses come in bursts, and a stretch without one says nothing of their size.
+    most = count / _LEAST_BURST
+    n = min(most, max(share * (1 - share) * (z / half) ** 2, 1)) if half else most
     centre = (share + z * z / (2 * n)) / (1 + z * z / n)
     reach = z * math.sqrt(share * (1 - share) / n + (z / (2 * n)) ** 2) / (1 + z * z / n)
     return round(max(centre - reach, 0), 9), round(min(centre + reach, 1), 9)

@@ -43,7 +43,7 @@ _CONTEXT = re.compile(r"context.(size|length|window)|max(imum)?.model.len|too lo
 
 
 @dataclass(slots=True, eq=False)
-class Reply:
+class ChatReply:
     """Its times are by `perf_counter`."""
 
     ask: Ask
@@ -126,7 +126,7 @@ def _words_of(error: Any) -> str:
     return str(error)
 
 
-def _take(reply: Reply, line: bytes, now: float) -> bool:
+def _take(reply: ChatReply, line: bytes, now: float) -> bool:
     """One line of the stream. Returns whether it was the last."""
     if line.startswith(b"data:"):
         data = line[5:]
@@ -153,7 +153,7 @@ def _take(reply: Reply, line: bytes, now: float) -> bool:
     return False
 
 
-def _take_choice(reply: Reply, choice: dict[str, Any], now: float) -> None:
+def _take_choice(reply: ChatReply, choice: dict[str, Any], now: float) -> None:
     if reason := choice.get("finish_reason"):
         reply.finish_reason = reason
     if not (delta := choice.get("delta")):
@@ -175,7 +175,7 @@ def _take_choice(reply: Reply, choice: dict[str, Any], now: float) -> None:
         reply.text += str(text)
 
 
-def _conclude(reply: Reply) -> None:
+def _conclude(reply: ChatReply) -> None:
     if reply.outcome != "open":
         return
     if reply.finish_reason in ("error", "abort"):
@@ -186,7 +186,7 @@ def _conclude(reply: Reply) -> None:
         reply.outcome = "ok" if reply.chunks else "empty"
 
 
-async def _read(reply: Reply, response: aiohttp.ClientResponse) -> None:
+async def _read(reply: ChatReply, response: aiohttp.ClientResponse) -> None:
     content, rest, size, ended = response.content, b"", 0, False
     while not ended:
         data = await content.readany()
@@ -222,7 +222,7 @@ async def _body(response: aiohttp.ClientResponse, most: int) -> Any:
         return data[:most].decode(errors="replace")
 
 
-async def _refusal(reply: Reply, response: aiohttp.ClientResponse) -> None:
+async def _refusal(reply: ChatReply, response: aiohttp.ClientResponse) -> None:
     status = response.status
     if status < 400:
         reply.fail("redirected", f"HTTP {status} to {response.headers.get('Location', 'nowhere')}")
@@ -276,7 +276,7 @@ class Chat:
         except (aiohttp.ClientError, asyncio.TimeoutError, OSError, LookupError, TypeError):
             return []
 
-    async def send(self, reply: Reply, **more: Any) -> None:
+    async def send(self, reply: ChatReply, **more: Any) -> None:
         """Fills `reply` in as it arrives, so that one that is cancelled shows how far it got."""
         length, fields = DIALECTS[self.dialect]
         body = {

@@ -15,7 +15,7 @@ from jido.analysis.derive.load_notices import FAILURES
 from jido.errors import JidoError, UsageError, unknown_name
 from jido.report.units import cut
 from jido.schema.load import LoadSettings, Outcome, ServerFacts, ServingEngine
-from jido.serving.chat import DIALECTS, MAX_LINE_BYTES, MAX_REPLY_BYTES, Chat, Reply
+from jido.serving.chat import DIALECTS, MAX_LINE_BYTES, MAX_REPLY_BYTES, Chat, ChatReply
 from jido.serving.prompts import PROBE_TOKENS, Ask, Prompts
 from jido.wording import some
 
@@ -77,12 +77,12 @@ class IdleServer:
 
     def __init__(self, chat: Chat, asked: LoadSettings, prompts: Prompts, timeout_s: float) -> None:
         self._chat, self._asked, self._prompts, self._timeout_s = chat, asked, prompts, timeout_s
-        self._seen: list[Reply] = []
+        self._seen: list[ChatReply] = []
         self.served: dict[str, Any] = {}
         self.deadline = float("inf")
 
-    async def _once(self, ask: Ask, patience_s: float = 0, **more: Any) -> Reply:
-        reply = Reply(ask, perf_counter())
+    async def _once(self, ask: Ask, patience_s: float = 0, **more: Any) -> ChatReply:
+        reply = ChatReply(ask, perf_counter())
         sending = asyncio.ensure_future(self._chat.send(reply, **more))
         silence_s = max(patience_s, self._patience_s(ask))
         try:
@@ -114,7 +114,7 @@ class IdleServer:
         )
         return max(10 * max(known, default=self._timeout_s), LEAST_PATIENCE_S)
 
-    async def _answer(self, make: Callable[[], Ask], **more: Any) -> Reply:
+    async def _answer(self, make: Callable[[], Ask], **more: Any) -> ChatReply:
         """A server that fails now and then can still be measured."""
         for attempt in range(_TRIES):
             reply = await self._once(make(), **more)
@@ -132,7 +132,7 @@ class IdleServer:
                 self._chat.dialect = 1
         raise JidoError(self.explain(reply))
 
-    def explain(self, reply: Reply) -> str:
+    def explain(self, reply: ChatReply) -> str:
         address = self._chat.address
         said = reply.detail.replace(address.key, "KEY") if address.key else reply.detail
         said = cut(" ".join(said.split()), 300).rstrip(".")
@@ -240,7 +240,7 @@ class IdleServer:
             failures.append(sum(each.outcome != "ok" for each in replies))
         self._chat.dialect = int(failures[0] > 0 == failures[1])
 
-    async def settle(self, patience_s: float) -> Reply | None:
+    async def settle(self, patience_s: float) -> ChatReply | None:
         """Wait until it has dropped what was cancelled. Returns the failure if it has died."""
         async with self._chat:
             for attempt in range(_TRIES // 2):
@@ -269,5 +269,5 @@ class IdleServer:
         return wrong, len(missed) - wrong
 
 
-def _latency_s(reply: Reply) -> float:
+def _latency_s(reply: ChatReply) -> float:
     return (reply.end or reply.due) - reply.due

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jido.schema.load import MAX_REQUESTS, MAX_USERS, LoadPoint, LoadSettings, RequestLog
-from jido.serving.chat import Chat, Reply
+from jido.serving.chat import Chat, ChatReply
 from jido.serving.idle import LEAST_PATIENCE_S, IdlePace
 from jido.serving.prompts import Ask, Prompts
 
@@ -49,9 +49,9 @@ class LevelRun:
         self.missed_probes: list[Ask] = []
         self.longest_s = pace.longest_s
         self._ended: list[tuple[Any, ...]] = []
-        self._open: dict[Reply, asyncio.Future[None]] = {}
+        self._open: dict[ChatReply, asyncio.Future[None]] = {}
         self._tasks: set[asyncio.Future[None]] = set()
-        self._firsts: list[Reply] = []
+        self._firsts: list[ChatReply] = []
         self._numbers, self._lags_s = count(), list[float]()
         self._began = self._heard = self._overtaken = 0.0
         self._from: float | None = None
@@ -92,20 +92,20 @@ class LevelRun:
         by_length = (pace.latency_s - spread_s) / max(pace.latency_s - pace.ttft_s, 1e-9)
         share = 1 - max(by_length, 0) * (1 - (number + 1) / users)
         first = self._prompts.ordinary(math.ceil(self._asked.new_tokens * share))
-        self._firsts.append(reply := Reply(first, perf_counter()))
+        self._firsts.append(reply := ChatReply(first, perf_counter()))
         await self._send(reply, recorded=False)
         while True:
             ask = self._next()
-            await self._send(Reply(ask, perf_counter()))
+            await self._send(ChatReply(ask, perf_counter()))
 
     async def _arrivals(self, rate: float) -> None:
         """Each is timed from when it was due, however late it could be sent."""
         due = self._began
         while True:
             await asyncio.sleep(due - perf_counter())
-            self._start(self._send(Reply(ask := self._next(), due)))
+            self._start(self._send(ChatReply(ask := self._next(), due)))
             if not ask.typical:
-                self._start(self._send(Reply(self._prompts.ordinary(), due)))
+                self._start(self._send(ChatReply(self._prompts.ordinary(), due)))
             due += random.expovariate(rate)
 
     def _next(self) -> Ask:
@@ -113,7 +113,7 @@ class LevelRun:
         probes = self._probing and next(self._numbers) % _PROBE_EVERY[room is None] == 1
         return self._prompts.probe(room) if probes else self._prompts.ordinary()
 
-    async def _send(self, reply: Reply, recorded: bool = True) -> None:
+    async def _send(self, reply: ChatReply, recorded: bool = True) -> None:
         self._open[reply] = sending = asyncio.ensure_future(self._chat.send(reply))
         await asyncio.wait([sending])
         del self._open[reply]
@@ -137,7 +137,7 @@ class LevelRun:
         if pause_s:
             await asyncio.sleep(pause_s)
 
-    def _row(self, reply: Reply, end: float) -> tuple[Any, ...]:
+    def _row(self, reply: ChatReply, end: float) -> tuple[Any, ...]:
         """In the order of `RequestLog`."""
         times = (at and round(max(at - reply.due, 0), 6) for at in (reply.first, reply.last, end))
         counts = reply.tokens, reply.first_tokens, reply.prompt_tokens, reply.cached_tokens
@@ -196,7 +196,7 @@ class LevelRun:
         waiting = any(each.first is None and each.outcome == "open" for each in self._firsts)
         return not waiting and now - self._began >= _LEAST_WARM_UP_S
 
-    def _give_up_on_hung(self, now: float) -> list[Reply]:
+    def _give_up_on_hung(self, now: float) -> list[ChatReply]:
         """Returns those that may be hung, which the level waits for.
 
         A request is hung if far later ones have come and gone, or if the server has sent nothing

@@ -59,7 +59,8 @@ def sentence(result: Result) -> str:
     within = f" within {_limits(asked)}" if asked.has_limits else ""
     if (best := load.capacity) is None:
         low = next((point for point in judged if not point.within_limits), judged[0])
-        lead = "Serves no load that was tried" if low.concurrency != 1 else "Serves no user"
+        lead = "Serves no " if low.decided else "May serve no "
+        lead += "user" if low.concurrency == 1 else "load that was tried"
         return f"{lead}{within}; at {low.name}, {_what_fails(low, load, asked)}."
     above = next((point for point in judged if point.level > best.level), None)
     fails = above and not above.within_limits and _what_fails(above, load, asked)

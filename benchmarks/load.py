@@ -166,7 +166,7 @@ def alarms(given):
 
 def client(given):
     """The lag is how late the client's loop runs, and so how late it can time a chunk."""
-    with scripted(ttft_s=0.03, tpot_s=0.03) as url:
+    with scripted(ttft_s=0.03, tpot_s=0.03, ticks=True) as url:
         options = {"concurrency": 1000, "new_tokens": 128, "budget": "20s", "save": False}
         point = jido.load_test(url, **options).load.points[0]
         seen = [each for each in chats_seen(url) if each.get("tokens") == 128]

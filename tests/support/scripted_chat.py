@@ -54,6 +54,8 @@ class Script:
     location: str = ""
     stall_s: float = 0.0
     """It stops for this long, one second after its twelfth request."""
+    ticks: bool = False
+    """One loop writes the middle of every reply, so that a core can send 30,000 tokens a second."""
     port: int = 0
 
 
@@ -79,6 +81,21 @@ class Scripted:
         self.script, self.seen, self.open, self.strikes = script, [], 0, 0
         self.slots, self.prefill = asyncio.Semaphore(script.slots), asyncio.Lock()
         self.batched_at, self.stalled_until = None, 0.0
+        self.wheel, self.turn = [{} for _ in range(round(script.tpot_s * 1e3) or 1)], 0
+
+    async def tick(self):
+        """Each millisecond, a token for the streams whose turn it is."""
+        began = perf_counter()
+        while True:
+            self.turn += 1
+            await asyncio.sleep(began + self.turn / 1e3 - perf_counter())
+            for done, stream in list((streams := self.wheel[self.turn % len(self.wheel)]).items()):
+                if stream[1] and not stream[0].is_closing():
+                    stream[0].write(FILLER)
+                    stream[1] -= 1
+                else:
+                    del streams[done]
+                    done.set_result(None)
 
     async def serve(self, reader, writer):
         with suppress(OSError, asyncio.IncompleteReadError):
@@ -221,6 +238,11 @@ class Scripted:
                     FILLER if size == 1 and name == "content" else framed(delta(**{name: text}))
                 )
             record.setdefault("first", perf_counter())
+            if script.ticks and sent < tokens - 1:
+                done = asyncio.get_running_loop().create_future()
+                random.choice(self.wheel)[done] = [writer.transport, tokens - 1 - sent]
+                await done
+                sent = tokens - 1
         record["last"], record["tokens"] = perf_counter(), tokens
         return True
 
@@ -231,6 +253,7 @@ async def main(script):
     logging.disable()  # asyncio warns of each write to a client that has gone.
     scripted = Scripted(script)
     server = await asyncio.start_server(scripted.serve, "127.0.0.1", script.port, backlog=4096)
+    scripted.ticking = script.ticks and asyncio.ensure_future(scripted.tick())
     print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)  # It ends with whoever started it.
     os._exit(0)

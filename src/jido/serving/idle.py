@@ -79,7 +79,7 @@ class IdleServer:
         self._chat, self._asked, self._prompts, self._timeout_s = chat, asked, prompts, timeout_s
         self._seen: list[ChatReply] = []
         self.served: dict[str, Any] = {}
-        self.deadline = float("inf")
+        self.deadline = self.first_answer_by = float("inf")
 
     async def _once(self, ask: Ask, patience_s: float = 0, **more: Any) -> ChatReply:
         reply = ChatReply(ask, perf_counter())
@@ -89,6 +89,7 @@ class IdleServer:
             while (await asyncio.wait([sending], timeout=0.1))[1]:
                 now = perf_counter()
                 overdue = now - reply.due > self._timeout_s or now > self.deadline
+                overdue |= now > self.first_answer_by and not (reply.first or self._has_answered)
                 if overdue or now - (reply.last or reply.due) > silence_s:
                     reply.fail("unfinished", f"it was given {now - reply.due:.0f} s")
                     break
@@ -98,6 +99,10 @@ class IdleServer:
             sending.cancel()
         self._seen.append(reply)
         return reply
+
+    @property
+    def _has_answered(self) -> bool:
+        return any(each.first for each in self._seen)
 
     @property
     def prompt_tokens(self) -> int:
@@ -123,7 +128,7 @@ class IdleServer:
             if reply.outcome == "rejected" and self._chat.dialect < len(DIALECTS) - 1:
                 self._chat.dialect += 1
                 continue
-            never = reply.outcome == "unfinished" and not any(each.first for each in self._seen)
+            never = reply.outcome == "unfinished" and not self._has_answered
             if never or reply.outcome in (*_FINAL, "rejected") or perf_counter() > self.deadline:
                 break
             if reply.outcome == "rate_limited":

@@ -59,18 +59,20 @@ class LoadJob:
     def measure(self, session: Session) -> None:
         self._session, began = session, perf_counter()
         budget_s, asked = self.result.settings.budget_s, self._asked
-        self._idle.deadline = began + max(budget_s, _GRACE_S) if budget_s else float("inf")
+        self._idle.first_answer_by = began + max(budget_s, _GRACE_S) if budget_s else float("inf")
         session.announce("asking the idle server", lambda: budget_s or _SEARCH_S)
         self._examine()
         latency_s, levels = self._pace.latency_s, len(asked.concurrency or asked.rate)
         usual_s = levels * max(_LEVEL_S, _LEVEL_LATENCIES * latency_s)
         usual_s = usual_s or max(_SEARCH_S, _SEARCH_LATENCIES * latency_s)
-        self._deadline = began + (budget_s or usual_s)
+        # The load keeps half of the budget, however long a slow server took to be examined.
+        whole_s, now = budget_s or usual_s, perf_counter()
+        self._deadline = max(began + whole_s, now + whole_s / 2)
         self._idle.deadline = self._deadline + _GRACE_S
         session.announce("starting", lambda: max(self._deadline - perf_counter(), 0))
         session.begin()
         if asked.searches:
-            self._search(began + _SCOUTING_SHARE * (budget_s or usual_s))
+            self._search(now + _SCOUTING_SHARE * (self._deadline - now))
         else:
             self._fixed_levels(spends=budget_s is not None)
 

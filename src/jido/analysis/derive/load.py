@@ -91,7 +91,7 @@ def derive_point(point: LoadPoint, asked: LoadSettings) -> None:
     # In a brief level the 99th percentile is one hiccup, so there it must be a larger one.
     least_lag_s = _LEAST_LAG_S * (5 if held_s < 5 else 1)
     most_lag_s = max(least_lag_s, _LAG_SHARE * (point.ttft_p99_s or 0))
-    point.client_limited = (
+    point.client_limited = bool(point.requests) and (
         point.client_cpu_share > BUSY_CLIENT or point.client_lag_p99_s > most_lag_s
     )
     sure = figures.meets(own, asked, users, sure=True)

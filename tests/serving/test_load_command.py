@@ -168,7 +168,7 @@ def test_bad_options_are_refused(url, options, said):
 @pytest.mark.usefixtures("hub")
 def test_the_real_llama_server_is_measured_and_recommend_uses_it(cli, folder):
     with llama_server(model := smol_q8(folder), slots=2) as url:
-        cli("load", url, "--model", model, "--concurrency=2", "--budget=20", *SHORT, "-o", "r.json")
+        cli("load", url, "--model", model, "--concurrency=2", *SHORT, "-o", "r.json")
         assert "context" in cli("load", url, "--prompt-tokens=800", code=1).stderr
     load = jido.load("r.json").load
     point = load.points[0]

@@ -17,7 +17,7 @@ from tests.support.rigs import ROOT
 EXPORT = runpy.run_path(str(ROOT / "scripts/export_commands.py"))
 COMMANDS = dict(EXPORT["commands"]())
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-NEED_THE_HUB = ("choose-a-language-model", "speed-up-a-model")
+NEED_THE_HUB = ("choose-a-language-model", "load-test-a-server", "speed-up-a-model")
 
 
 def text_of(page):

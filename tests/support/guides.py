@@ -69,6 +69,7 @@ PREPARATIONS = {
     "check-a-gpu-node": with_stand_ins,
     "find-a-bad-node": with_stand_ins,
     "choose-a-language-model": with_a_language_model,
+    "load-test-a-server": with_a_language_model,
 }
 
 

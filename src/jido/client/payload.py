@@ -41,6 +41,9 @@ _OWN_NOTICES = re.compile(
     "|other_tenant|power_capped|narrow_pcie_link|dead_link|few_links|slice"
     "|no_shapes|earlier_work|several_gpus|one_length|not_largest"
     "|port_\\w+|slow_port|no_gpudirect|iommu_translates|acs_on"
+    "|wrong_answers|suspect_answers|failed_requests|backlog|client_limited|uneven|no_usage"
+    "|output_length|prompt_length|prefix_cache|not_streamed|bundled_tokens|other_host"
+    "|below_estimate"
 )
 """Their messages quote nothing but numbers and facts that the result holds anyway."""
 
@@ -129,6 +132,11 @@ def _hide_files(document: dict[str, Any]) -> None:
         file["path"] = HIDDEN
     for program in settings.get("external", ()):
         program["command"] = [HIDDEN]
+    if load := settings.get("load"):
+        load["url"], load["model"] = HIDDEN, None
+        load["inputs"] = load.get("inputs") and HIDDEN
+    if load := document.get("load"):
+        load["server"]["host"] = HIDDEN
     if "env" in settings:
         settings["env"] = dict.fromkeys(settings["env"], HIDDEN)
     if model := settings.get("model"):

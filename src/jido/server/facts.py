@@ -47,6 +47,8 @@ def correct_facts(result: Result) -> None:
             case.work = least
     if result.tuning and not result.is_training:
         set_limits(result.tuning, asked_of(result))
+    if result.load:
+        result.kind = "load"
     if result.profile:
         _correct_profile(result.profile)
     if result.qualification:

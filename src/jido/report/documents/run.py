@@ -13,6 +13,7 @@ from jido.report.document import Block, Cell, Document, Note, Section, Table, Ti
 from jido.report.documents import (
     cases,
     gpu_times,
+    load,
     models,
     parts,
     profile,
@@ -41,6 +42,8 @@ def document(
     A `brief` one is for the terminal. It has no charts, and says nothing twice. It has each
     case's p95, p99 and number of samples only with `tails`.
     """
+    if whole.load:
+        return load.document(whole, whole.load, brief)
     result, subject = only.of(whole), scorecard.subject(whole)
     evidence = [*whole.results, *(ceilings.results if ceilings else [])]
     hardware = parts.hardware(whole).removeprefix(subject).removeprefix(", ")

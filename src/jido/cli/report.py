@@ -1,19 +1,22 @@
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from jido.cli.options import examples, many, scoring_options, switch, together
-from jido.errors import JidoError, UsageError
+from jido.errors import JidoError, UsageError, failing_to
 
 if TYPE_CHECKING:
     from rich.text import Text
 
     from jido.analysis.filters import Filter
     from jido.report.document import Document
+    from jido.schema.fleet import FleetReport
     from jido.schema.result import Result
 
 _filter_options = together(
@@ -50,6 +53,17 @@ def print_document(
         output.show(partial(terminal.render, document), plain)
 
 
+def print_fleet(folder: Path, markdown: bool, html: str | None, plain: bool) -> "FleetReport":
+    from jido.cli import output
+    from jido.fleet.assess import assess
+    from jido.report.documents.fleet import document
+
+    with output.without_collecting():
+        found = assess(folder)
+    print_document(document(found, folder.resolve().name, html is not None), markdown, html, plain)
+    return found
+
+
 @click.command(
     epilog=examples(
         "jido report run.json --html run.html", "jido report run.json --chart roofline --dtype bf16"
@@ -65,6 +79,15 @@ def print_document(
 @switch("--markdown", help="Print Markdown for a pull request.")
 @switch("--csv", help="Print one row for each case, for a spreadsheet.")
 @switch("--json", "as_json", help="Print the whole result as JSON, or a list for several results.")
+@switch("--prometheus", help="Print metrics in Prometheus's text format.")
+@click.option(
+    "-o",
+    "--output",
+    "textfile",
+    metavar="FILE",
+    help="With --prometheus: replace this file in one step, as node_exporter's textfile collector "
+    "needs.",
+)
 @switch("--plain", help="Use no colour, and 80 columns on any terminal.")
 @switch("--tails", help="Add each case's p95, p99 and number of samples.")
 @_filter_options
@@ -79,6 +102,8 @@ def report(
     markdown: bool,
     csv: bool,
     as_json: bool,
+    prometheus: bool,
+    textfile: str | None,
     plain: bool,
     tails: bool,
     ceilings: str | None,
@@ -89,7 +114,8 @@ def report(
     """Show saved results as text, charts or a web page.
 
     A PATH is a result, finished or not, or a report of ornn-bench, Ornn's GPU benchmark. Several
-    files give a comparison of machines. A folder gives each machine's history.
+    files give a comparison of machines. A folder gives each machine's history, and a fleet's folder
+    the fleet's report.
     """
     from jido.analysis.filters import Filter
     from jido.analysis.opening import open_paths, open_result, reassess
@@ -97,18 +123,28 @@ def report(
     from jido.cli import output
     from jido.config.values import words
     from jido.report.documents import history, machines, run
+    from jido.schema.fleet import ROSTER_FILE
     from jido.schema.store import to_json
 
-    one_format(json=as_json, plain=plain, markdown=markdown, csv=csv, html=html)
-    one_format(chart=bool(chart), json=as_json, markdown=markdown, csv=csv, html=html)
-    one_format(tails=tails, chart=bool(chart), json=as_json, csv=csv)
+    for_programs = {"json": as_json, "csv": csv, "prometheus": prometheus}
+    one_format(**for_programs, plain=plain, markdown=markdown, html=html)
+    one_format(chart=bool(chart), **for_programs, markdown=markdown, html=html)
+    one_format(tails=tails, chart=bool(chart), **for_programs)
+    if textfile is not None and not prometheus:
+        raise click.UsageError("--output goes with --prometheus.")
     output.check_page_path(html)
-    with output.without_collecting():
-        results = open_paths(paths)
-    for result in [result for result in results if result.qualification] or results[:1]:
-        reassess(result, profile, reference)
-    only = Filter({kind: words(values, f"--{kind}") for kind, values in filters.items()})
-    only.check(results)
+    about_results = (*for_programs.values(), *filters.values(), chart, tails, ceilings)
+    is_fleet = len(paths) == 1 and os.path.isfile(os.path.join(paths[0], ROSTER_FILE))
+    if is_fleet and not any((*about_results, profile, reference)):
+        print_fleet(Path(paths[0]), markdown, html, plain)
+        return
+    with _unknown_on_failure(textfile):
+        with output.without_collecting():
+            results = open_paths(paths)
+        for result in [result for result in results if result.qualification] or results[:1]:
+            reassess(result, profile, reference)
+        only = Filter({kind: words(values, f"--{kind}") for kind, values in filters.items()})
+        only.check(results)
     is_history = any(map(os.path.isdir, paths))
     single = results[0] if len(results) == 1 and not is_history else None
     for name, given in {"chart": chart, "ceilings": ceilings, "tails": tails}.items():
@@ -121,6 +157,8 @@ def report(
     if as_json:
         documents = ",".join("".join(to_json(only.of(result))) for result in results)
         output.emit(documents if single else f"[{documents}]\n")
+    elif prometheus:
+        _print_metrics(results, only, textfile)
     elif csv:
         from jido.report.spreadsheet import of_results
 
@@ -133,6 +171,40 @@ def report(
     else:
         several = history.document if is_history else machines.document
         print_document(several(results, only), markdown, html, plain)
+
+
+@contextmanager
+def _unknown_on_failure(textfile: str | None) -> Iterator[None]:
+    """Else the collector would go on serving the last verdict."""
+    from jido.report.prometheus import OPENING, of_nothing
+    from jido.schema import store
+
+    if textfile is None:
+        yield
+        return
+    path = Path(os.path.realpath(textfile))
+    with failing_to(f"write {textfile}", UsageError):
+        if store.holds_something(path):
+            with path.open("rb") as file:
+                if file.read(len(OPENING)) != OPENING.encode():
+                    raise UsageError(f"{textfile} holds something else. Choose another --output.")
+    try:
+        yield
+    except JidoError:
+        store.replace_file(path, [of_nothing(path.name)])
+        raise
+
+
+def _print_metrics(results: Sequence["Result"], only: "Filter", textfile: str | None) -> None:
+    from jido.cli import output
+    from jido.report.prometheus import of_results
+    from jido.schema import store
+
+    if textfile is None:
+        output.emit(of_results(results, only))
+    else:
+        path = Path(os.path.realpath(textfile))
+        store.replace_file(path, [of_results(results, only, path.name)])
 
 
 def _charts(

@@ -1,6 +1,6 @@
 /* Error counters, topology and events. They answer only where STANDIN_NOTES is set, whose words are:
  * lost, dead_link, limit_w, reasons, tenant, ecc, old_ecc, remap_pending, remap_failed, xid, closed,
- * generation, max_generation, width, nvlinks
+ * generation, max_generation, width, nvlinks, temperature_c, power_w, clock_mhz
  */
 #define OPEN if (!getenv("STANDIN_NOTES") || noted("closed", gpus)) return NVML_ERROR_NOT_SUPPORTED;
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from jido.ops import OPERATIONS, Problem
 from tests.support.rigs import H100, MEASUREMENTS
-from tests.support.standin_node import BUFFERS
 
+BUFFERS = {"copy": 2, "read": 1, "write": 1, "triad": 3}
 GPU_SPREAD, REQUEST_NOISE = 0.02, 0.01
 # The power cap takes hold within a second or two. Heat then costs a little more, over a minute.
 CAP_S, HEAT_S, HEAT_LOSS = 1.0, 30.0, 0.03
@@ -133,11 +133,10 @@ class MeasuredTimes:
 
 
 def build(node, name, gpus=8, seed=0):
-    """Every GPU is held by its power cap, as a busy one is."""
+    """Its telemetry is the recorded H100's, whatever the model."""
     model = MODELS[name]
     node.build(gpus, model.row).times = MeasuredTimes(model, seed)
     for gpu in range(gpus):
         node.note("nvlinks", gpu, model.nvlinks)
         node.note("max_generation", gpu, model.generation)
-        node.note("reasons", gpu, 0x4)
     return node

@@ -37,7 +37,7 @@ class Fault:
 
 
 def is_soak(request):
-    """It heats for longer than the preheat does."""
+    """It heats for longer than the preheat does. So does a quick check's load."""
     return request.kind == "load" and request.fields["heat_s"] > 1
 
 
@@ -77,6 +77,9 @@ def planted(speed=1.0, where=is_kernel, gpu=SICK, before=None, in_soak=None, fac
         for what, value in (before or {}).items():
             node.note(what, SICK, value)
         node.speed = speed_of
+        node.clock = lambda own, request: (
+            speed if before and own == SICK and where(request) else 1.0
+        )
         node.facts = lambda own, request: facts if facts and own == gpu and where(request) else {}
 
     return plant

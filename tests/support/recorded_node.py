@@ -1,13 +1,13 @@
-"""A stand-in H100 whose matmuls follow what real ones did under their power cap."""
+"""What a real H100 did in the runbook: its rates, and its temperature, power and clock."""
 
 import math
 import random
 import tarfile
 from functools import cache
 
+from jido.analysis.rates import bus_factor
 from jido.schema.result import Result
 from tests.support.rigs import DATA
-from tests.support.standin_node import ProfileTimes
 
 SETTLES_S = 0.8
 # Between blocks of one shape: of a rested GPU, and of a large shape at the power cap.
@@ -36,6 +36,8 @@ HOT = {
         (8192, 8192, 8192): 1241,
     },
 }
+# The recording is of one GPU. These are published figures for nodes of them, in GB/s.
+PEER_GBS, BUS_GBS = 383, {2: 340, 3: 350, 4: 363.3, 8: 473.1}
 PUBLISHED = {(2048, 13312, 2048), (1536, 12288, 2816)}
 
 
@@ -67,11 +69,55 @@ def _sides(text):
     return tuple(map(int, text.split("x")))
 
 
-class RecordedTimes(ProfileTimes):
-    """Copies are the profile's."""
+@cache
+def _shared_recording():
+    return recording()
 
-    def __init__(self, seed):
-        real, self.rng = recording(), random.Random(seed)
+
+def benchmark_of(kind, fields):
+    """The step of the recording that is most like this request."""
+    if kind == "load":
+        return "soak" if fields["heat_s"] > 1 else "sustained"
+    if "problem" in fields:
+        op, shape, dtype, params = fields["problem"]
+        shaped = (
+            c for c in _shared_recording().results if c.shape and _sides(c.shape) == tuple(shape)
+        )
+        alike = (
+            c
+            for c in shaped
+            if (c.op, c.dtype) == (op, dtype) and params.items() <= c.params.items()
+        )
+        named = [
+            c.params["benchmark"] for c in alike if c.params.get("causal") == params.get("causal")
+        ]
+        fixed = (name for name in named if name not in ("soak", "sustained"))
+        return next(fixed, f"matmul_max_{dtype}")
+    if kind == "transfer":
+        ways = {tuple(end == "cpu" for end in route) for route in fields["routes"]}
+        single = "host_to_device" if (True, False) in ways else "device_to_host"
+        return "host_both_ways" if len(ways) > 1 else single
+    others = {"stream": fields.get("name"), "test_memory": "memory_test", "train": "attention"}
+    return others.get(kind, "copy")
+
+
+def conditions_of(kind, fields):
+    name = benchmark_of(kind, fields)
+    step = next(s for s in _shared_recording().qualification.steps if s.benchmark == name)
+    return step.conditions["cuda:0"]
+
+
+def idle():
+    """Its temperature, power and clock before the first step."""
+    (trace,) = _shared_recording().qualification.traces
+    return trace.temperature_c[0], trace.power_w[0], trace.clock_mhz[0]
+
+
+class RecordedTimes:
+    sample_noise = 0.001
+
+    def __init__(self, seed=0):
+        real, self.rng = _shared_recording(), random.Random(seed)
         self.cases = {case.params["benchmark"]: case for case in real.results}
         self.hot = {}
         for case in (each for each in real.results if each.op == "matmul"):
@@ -86,14 +132,24 @@ class RecordedTimes(ProfileTimes):
         self.clock_share = 1.0
 
     def call_s(self, gpu, kind, fields, ranks):
-        if fields.get("problem", [None])[0] != "matmul":
-            return super().call_s(gpu, kind, fields, ranks)
+        if kind == "collective":
+            moved = fields["size_bytes"] * bus_factor(fields["name"], ranks)
+            return 2e-5 + moved / BUS_GBS[ranks] / 1e9
+        if kind == "transfer" and "cpu" not in fields["routes"][0]:
+            return fields["size_bytes"] / PEER_GBS / 1e9
+        case = self.cases[name := benchmark_of(kind, fields)]
+        if "problem" not in fields:
+            recorded_bytes = 4 << 30 if kind == "stream" else 512 << 20
+            return case.timing.median_s * fields["size_bytes"] / recorded_bytes
+        if kind != "try_shape" and not name.startswith("matmul_max"):
+            return case.timing.median_s
         _, shape, dtype, _ = fields["problem"]
-        return 2 * math.prod(shape) / 1e12 / self._tflops(kind, tuple(shape), dtype, fields)
+        return 2 * math.prod(shape) / 1e12 / self._tflops(tuple(shape), dtype, fields)
 
-    def _tflops(self, kind, shape, dtype, fields):
-        if kind == "load":
-            return self.cases["soak" if fields["seconds"] > 20 else "sustained"].tflops
+    def speeds_over_time(self, gpu, fields, rounds):
+        return [1.0] * rounds
+
+    def _tflops(self, shape, dtype, fields):
         hot = _like(self.hot[dtype], shape)
         # Only bf16 was measured rested. The other dtypes gain what it does at that shape.
         share = _like(self.hot["bf16"], shape) / _like(RESTED, shape)
@@ -113,5 +169,4 @@ class RecordedTimes(ProfileTimes):
 
 def build(node, seed=0):
     node.build(1).times = RecordedTimes(seed)
-    node.note("reasons", 0, 0x4)
     return node

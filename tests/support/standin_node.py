@@ -1,10 +1,10 @@
 """A node of NVIDIA GPUs for `jido qualify`.
 
 NVML is the C stand-in, behind the real bindings and probes. PyTorch cannot compute on that, so
-the workers are replaced by a model of a GPU's speed. All else is jido's own code.
+the workers answer with a real H100's recorded rates, and have NVML show the temperature, power and
+clock that it had in that step. All else is jido's own code.
 """
 
-import math
 import os
 import random
 import time
@@ -15,39 +15,16 @@ from types import SimpleNamespace
 from click.testing import CliRunner
 
 import jido
-from jido.analysis.rates import bus_factor
 from jido.cli.main import group
-from jido.ops import OPERATIONS, Problem
+from jido.harness import process
 from jido.wire import Message
 from jido.worker.runbook.sampling import Measured
+from tests.support.recorded_node import RecordedTimes, conditions_of, idle
 from tests.support.rigs import H100
 
-TFLOPS = {"bf16": 794.5, "fp16": 770, "fp8_e4m3": 1402.6, "fp8_e5m2": 1380, "tf32": 400, "fp32": 52}
-BUS_GBS = {2: 340, 3: 350, 4: 363.3, 8: 473.1}
-BUFFERS = {"copy": 2, "read": 1, "write": 1, "triad": 3}
-
-
-class ProfileTimes:
-    """The figures of the profile h100-sxm, so that a node scores exactly 100."""
-
-    sample_noise = 0.001
-
-    def call_s(self, gpu, kind, fields, ranks):
-        if "problem" in fields:
-            op, shape, dtype, params = fields["problem"]
-            best = [1024, 14336, 9216] if "fp8" in dtype else [2048, 13312, 2048]
-            share = 1.0 if list(shape) == best else 0.8 + 0.1 * math.sin(sum(shape)) ** 2
-            flops = Problem(OPERATIONS[op], tuple(shape), dtype, params).flops
-            return flops / (TFLOPS[dtype] * share * 1e12)
-        size = fields["size_bytes"] / 1e9
-        if kind == "stream":
-            return BUFFERS[fields["name"]] * size / 2981
-        if kind == "transfer":
-            return size / (55 if "cpu" in fields["routes"][0] else 383)
-        return 2e-5 + size * bus_factor(fields["name"], ranks) / BUS_GBS[ranks]
-
-    def speeds_over_time(self, gpu, fields, rounds):
-        return [1.0] * rounds
+# The recorded GPU was healthy. This is about where an H100 slows itself.
+TOO_HOT_C = 87
+POWER_CAP, HEAT, SLOWING = 0x4, 0x20, 0x2 | 0x8 | 0x20 | 0x80
 
 
 @dataclass
@@ -57,18 +34,24 @@ class StandinNode:
     monkeypatch: object
     speed: object = lambda gpu, request: 1.0
     """A factor for one request. It may also raise `Failure`, or change the node."""
-    times: object = field(default_factory=ProfileTimes)
+    clock: object = lambda gpu, request: 1.0
+    """The share of its recorded clock that a planted slowdown leaves it."""
+    times: object = field(default_factory=RecordedTimes)
     facts: object = lambda gpu, request: {}
     """Fields of a reply that differ from a healthy GPU's."""
     requests: list = field(default_factory=list)
     variables: dict = field(default_factory=dict)
     """Those of the worker that is answering."""
+    notes: dict = field(default_factory=dict)
+    planted_reasons: dict = field(default_factory=dict)
 
     def build(self, gpus, row=H100):
         (self.folder / "bin").mkdir(exist_ok=True)
         self.program("dmesg", f"cat {self.folder}/dmesg")
         self.log("[    0.000000] Linux version 6.8.0")
         self.note("lost", 0, 0)
+        for gpu in range(gpus):
+            self._show(gpu, *idle(), 0)
         variables = {
             "LD_LIBRARY_PATH": self.libraries,
             "PATH": f"{self.folder}/bin:{os.environ['PATH']}",
@@ -80,10 +63,15 @@ class StandinNode:
         }
         for name, value in variables.items():
             self.monkeypatch.setenv(name, str(value))
-        self.monkeypatch.setattr("jido.harness.group.Worker", lambda *given: Worker(self, *given))
+        self.monkeypatch.setattr("jido.harness.group.Worker", self._worker)
         usage = SimpleNamespace(free=8 << 30)
         self.monkeypatch.setattr("jido.hardware.node_health.disk_usage", lambda path: usage)
         return self
+
+    def _worker(self, python, variables, server, *others):
+        if server == "storage":
+            return process.Worker(python, variables, server, *others)
+        return Worker(self, variables)
 
     def program(self, name, script):
         path = self.folder / "bin" / name
@@ -91,8 +79,34 @@ class StandinNode:
         path.chmod(0o644 if name.endswith(".py") else 0o755)
 
     def note(self, what, gpu, value=1):
+        if what == "reasons":
+            self.planted_reasons[gpu] = value
+        if self.notes.get((what, gpu)) != value:
+            self._write(what, gpu, value)
+
+    def _write(self, what, gpu, value):
+        self.notes[what, gpu] = value
         with (self.folder / "notes").open("a") as file:
             print(what, gpu, value, file=file)
+
+    def _show(self, gpu, temperature_c, power_w, clock_mhz, reasons):
+        shown = {"temperature_c": temperature_c, "power_w": power_w, "clock_mhz": clock_mhz}
+        for what, value in {**shown, "reasons": reasons | self.planted_reasons.get(gpu, 0)}.items():
+            if self.notes.get((what, gpu)) != round(value):
+                self._write(what, gpu, round(value))
+
+    def load(self, gpu, request, speed=1.0):
+        """As in the recording. What is planted on the GPU lowers its clock by `speed`."""
+        seen, planted = (
+            conditions_of(request.kind, request.fields),
+            self.planted_reasons.get(gpu, 0),
+        )
+        limit_w, (_, idle_w, _) = self.notes.get(("limit_w", gpu), 700), idle()
+        share = speed if planted & SLOWING or seen.power_w > limit_w else 1.0
+        power_w = idle_w + (seen.power_w - idle_w) * (share if planted & SLOWING else 1.0)
+        capped = power_w > limit_w or (seen.reasons.get("power_cap", 0) > 0.5 and share == 1)
+        heat_c = TOO_HOT_C if planted & HEAT else seen.temperature_c
+        self._show(gpu, heat_c, min(power_w, limit_w), seen.clock_mhz * share, POWER_CAP * capped)
 
     def log(self, line):
         with (self.folder / "dmesg").open("a") as file:
@@ -109,7 +123,7 @@ class StandinNode:
 class Worker:
     pid, pids = -1, ()
 
-    def __init__(self, node, python, variables, server, rank, cores, forked):
+    def __init__(self, node, variables):
         self.node, self.alive, self.rng = node, True, random.Random(len(node.requests))
         self.variables, self.ranks, self.slowdown = variables, None, 1
         self.visible = [
@@ -135,15 +149,19 @@ class Worker:
         if kind == "open":
             self.gpu = self.visible[fields["index"]]
             return Message("ok", {"version": "2.13.0+standin"})
+        if kind == "transfer" and "cpu" in fields["routes"][0]:
+            (end,) = {*fields["routes"][0]} - {"cpu"}
+            assert self.visible[int(end.partition(":")[2])] == self.gpu
         if kind == "join":
             self.ranks = min(fields["ranks"], 8)
             self.slowdown = 1 if isinstance(fields["address"], str) else 4  # Between nodes.
             return Message("ok")
         gpu = self.gpu
-        if kind == "transfer" and len(self.visible) > 1:
+        if kind == "transfer" and "cpu" not in fields["routes"][0]:
             gpu = self.visible[int(fields["routes"][0][0].partition(":")[2])]
         self.node.requests.append((gpu, self.request))
         self.node.variables, times = self.variables, self.node.times
+        self.node.load(gpu, self.request, self.node.clock(gpu, self.request))
         speed, facts = self.node.speed(gpu, self.request), self.node.facts(gpu, self.request)
         if kind == "test_memory":
             size = fields["size_bytes"] - (1 << 30)

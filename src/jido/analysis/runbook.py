@@ -50,6 +50,26 @@ def _load_range(gpu: Device, gpus: int) -> expected.Range | None:
     return expected.load_range(gpu)
 
 
+def _host_range(gpu: Device, gpus: int) -> expected.Range | None:
+    return expected.host_range(gpu)
+
+
+def _copy_range(gpu: Device, gpus: int) -> expected.Range | None:
+    return expected.copy_range(gpu)
+
+
+def _quick_load_range(gpu: Device, gpus: int) -> expected.Range | None:
+    """A quick check has no other matmul, so a model without a figure for the load is held to
+    three quarters of the marks for its best shape."""
+    best = expected.matmul_range(gpu, "bf16")
+    loosely = best and expected.Range(0.75 * best.warn_below, best.basis, 0.75 * best.fail_below)
+    return expected.load_range(gpu) or loosely
+
+
+def _storage(how: str, description: str) -> Benchmark:
+    return Benchmark("storage", "storage", f"storage_{how}", description, {"how": how}, "all")
+
+
 _fixed = partial(Benchmark, "compute", "fixed")
 _stream = partial(Benchmark, "memory", "stream")
 # Copies that leave a GPU also depend on where in the host it sits.
@@ -57,6 +77,11 @@ _host = partial(Benchmark, "memory", "host_copy", link="host", uneven=True)
 _peer = partial(Benchmark, "memory", "peer_copy", scope="pairs", link="peer", uneven=True)
 _interconnect = partial(Benchmark, "interconnect", scope="all")
 _collective = partial(_interconnect, "collective")
+# They have names of their own, so that no score, ranking or comparison takes one for the full test.
+_quick = partial(Benchmark, "quick", scope="all")
+_quick_host = partial(
+    _quick, "host_copy", scope="each", expected_range=_host_range, link="host", uneven=True
+)
 
 _MATMUL = {"op": "matmul", "params": {}}
 _CONV2D = {"op": "conv2d", "params": {}}
@@ -93,7 +118,7 @@ BENCHMARKS = (
     _stream(
         "copy",
         "A copy within the device, bytes read plus written",
-        expected_range=lambda gpu, _: expected.copy_range(gpu),
+        expected_range=_copy_range,
         term="bw",
     ),
     _stream("read", "Reading alone"),
@@ -103,13 +128,13 @@ BENCHMARKS = (
         "host_to_device",
         "From pinned host memory",
         {"there": True, "back": False},
-        expected_range=lambda gpu, _: expected.host_range(gpu),
+        expected_range=_host_range,
     ),
     _host(
         "device_to_host",
         "Back to it",
         {"there": False, "back": True},
-        expected_range=lambda gpu, _: expected.host_range(gpu),
+        expected_range=_host_range,
     ),
     _host("host_both_ways", "Both at once, summed", {"there": True, "back": True}),
     Benchmark(
@@ -142,6 +167,25 @@ BENCHMARKS = (
     _collective("broadcast", "Broadcast"),
     _collective("all_to_all", "All-to-all"),
     _collective("send_recv", "Send and receive round a ring"),
+    _storage("write", "With --storage: large writes past the page cache, in eight streams"),
+    _storage("read", "Large reads of the same file"),
+    _storage("random_read", "Reads of 4 KiB from anywhere in it, one at a time"),
+    _storage("checkpoint", "Writing a new file through the page cache, and syncing it"),
+    _quick(
+        "soak",
+        "quick_load",
+        "With --quick, in place of the others: a checked load on all devices at once",
+        expected_range=_quick_load_range,
+    ),
+    _quick("copies", "quick_copy", "A copy within each device", expected_range=_copy_range),
+    _quick_host("quick_to_device", "From pinned host memory", {"there": True, "back": False}),
+    _quick_host("quick_to_host", "Back to it", {"there": False, "back": True}),
+    _quick(
+        "all_reduce_large",
+        "quick_all_reduce",
+        "All-reduce of one large message",
+        expected_range=expected.all_reduce_range,
+    ),
 )
 
 

@@ -16,7 +16,7 @@ from jido.cli.options import (
     together,
 )
 from jido.cli.qualify import qualify
-from jido.cli.report import one_format, print_document
+from jido.cli.report import one_format, print_document, print_fleet
 from jido.cli.run import run
 from jido.cli.upload import chosen_server, send_all, upload_options
 from jido.errors import JidoError
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jido.schema.fleet import FleetReport, Roster
 
 _NOT_FOR_NODES = ("dry_run", "listing", *RESULT_OPTIONS)
-_GATE_OPTIONS = ("--require", "--expect", "--fail-on")
+_GATE_OPTIONS = ("--require", "--expect", "--quick", "--fail-on")
 
 _gate_option = switch("--fail-on-outliers", help="Exit with 3 if a node is slow, failing or lost.")
 _fleet_options = together(
@@ -207,8 +207,9 @@ def fleet_run(**given: Any) -> int:
 def fleet_qualify(**given: Any) -> int:
     """Qualify every node, and the network between them.
 
-    It takes the options of `jido qualify`.
+    It takes the options of `jido qualify`. With --quick it leaves the network out.
     """
+    given["no_between_nodes"] |= given["quick"]
     return _dispatch(qualify, given)
 
 
@@ -233,13 +234,14 @@ def fleet_report(
     from jido.cli import output
     from jido.fleet.assess import assess
     from jido.fleet.hosts import is_name
-    from jido.report.documents.fleet import document
 
     one_format(json=as_json, plain=plain, markdown=markdown, exclude=exclude, html=html)
     output.check_page_path(html)
-    with output.without_collecting():
-        report = assess(folder)
-    arranged = document(report, folder.resolve().name, baselines=html is not None)
+    if as_json or exclude:
+        with output.without_collecting():
+            report = assess(folder)
+    else:
+        report = print_fleet(folder, markdown, html, plain)
     if as_json:
         output.emit(report.model_dump_json(indent=2) + "\n")
     elif exclude:
@@ -247,8 +249,6 @@ def fleet_report(
         for odd in (name for name in report.exclude if not is_name(name)):
             output.tell(f"Warning: left out {odd[:60]!r}, which is no node's name.", "yellow")
         click.echo(",".join(filter(is_name, report.exclude)))
-    else:
-        print_document(arranged, markdown, html, plain)
     return gate_exit_code(_gate(report) if fail_on_outliers else [])
 
 

@@ -7,12 +7,22 @@ from jido.cli.measuring import ResultOptions, result_options
 from jido.cli.options import examples, gate_exit_code, many, scoring_options, switch
 
 
-@click.command(epilog=examples("jido qualify --expect 8xH100 --require premium"))
+@click.command(
+    epilog=examples(
+        "jido qualify --expect 8xH100 --require premium --storage /scratch", "jido qualify --quick"
+    )
+)
 @switch("--list", "listing", help="List the benchmarks and checks, and measure nothing.")
 @switch("--dry-run", help="Show this node's steps and their planned times, and measure nothing.")
+@switch(
+    "--quick", help="Check for faults in about 30 s, and exit with 3 on one. It gives no grade."
+)
+@click.option("--storage", metavar="DIR", help="Also measure the storage that holds this folder.")
 @switch("--compute-only", help="Run only the compute section. You can give several of these flags.")
 @switch("--memory-only", help="Run only the memory section.")
 @switch("--interconnect-only", help="Run only the interconnect section.")
+@switch("--training-only", help="Run only the training step.")
+@switch("--storage-only", help="Run only the storage section.")
 @click.option(
     "--expect",
     metavar="NxMODEL",
@@ -38,7 +48,8 @@ from jido.cli.options import examples, gate_exit_code, many, scoring_options, sw
 @click.option(
     "--timeout",
     metavar="TIME",
-    help="How long a step may overrun its plan. Default: 120 s, or 60 s on the CPU.",
+    help="How long a step may overrun its plan. Default: 120 s, 60 s on the CPU, or 45 s "
+    "with --quick.",
 )
 @switch("--no-cross-check", help="Do not run nvbandwidth, nccl-tests or mamf-finder.")
 @result_options
@@ -47,7 +58,8 @@ def qualify(
 ) -> int:
     """Grade a GPU node, and judge its health.
 
-    It exits with 2 if a step failed, and with 3 if --require or --expect is not met.
+    It exits with 2 if a step failed, and with 3 if --require or --expect is not met, or if
+    --quick finds a fault.
     """
     from jido.analysis.comparison.gate import qualification_gate
     from jido.analysis.runbook import BENCHMARKS
@@ -55,14 +67,15 @@ def qualify(
     from jido.qualify import steps
     from jido.qualify.job import make_job
     from jido.report import plan
+    from jido.report.scorecard import merged
 
     if listing:
         show(partial(plan.render_runbook, steps.listing(), len(BENCHMARKS)))
         return 0
-    job = make_job(options, results.resume)
+    job = make_job({**options, "require": require}, results.resume)
     result = job.result
     if require and result.qualified.scores.profile is None:
-        raise click.UsageError("--require needs a grade, and a CPU has one only with --reference.")
+        raise click.UsageError(f"--require needs a grade. {result.qualified.scores.notes[0]}")
     if dry_run:
         results.check(result)
         waiting = filter(steps.is_waiting, result.qualified.steps)
@@ -71,4 +84,7 @@ def qualify(
         return 0
     results.measure(job)
     code = results.deliver(result)
-    return gate_exit_code(qualification_gate(result, require)) or code
+    faults, health = qualification_gate(result, require), result.qualified.health
+    if result.qualified.options.quick and health:
+        faults = [text for outcome, text in merged(health.findings) if outcome == "fail"]
+    return gate_exit_code(faults) or code

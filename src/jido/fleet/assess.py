@@ -7,13 +7,14 @@ from pathlib import Path
 
 from jido.analysis.grouping import grouped, mutually_alike
 from jido.analysis.health.node_checks import Node
-from jido.analysis.health.performance_checks import CAUSES, likely_cause
+from jido.analysis.health.performance_checks import CAUSES, likely_causes
 from jido.analysis.opening import open_result, results_under
 from jido.errors import JidoError
 from jido.fleet import outliers
-from jido.fleet.digest import Digest, MetricKey, digest, node_name
+from jido.fleet.digest import Digest, MetricKey, digest, kind_of_result, node_name
 from jido.fleet.hosts import load_roster
 from jido.fleet.outliers import SlowDevice
+from jido.report.scorecard import devices_text
 from jido.report.units import three_digits
 from jido.schema import ornn, store
 from jido.schema.fleet import (
@@ -28,7 +29,10 @@ from jido.schema.fleet import (
 )
 from jido.wording import some
 
-_MOST_EXPLAINED = 8
+_CAUSE_OF_FINDING = {
+    **{code: code for code in ("narrow_link", "slow_link", "dead_link", "other_tenant")},
+    "power_capped": "power_cap",
+}
 _DAMAGED = Member(state="lost", detail="its result is damaged")
 
 
@@ -80,7 +84,7 @@ def _read(folder: Path) -> tuple[list[Digest], dict[str, Member]]:
     unusable, seen = {}, set()
     for path, result in results_under(folder, samples=False, unread=unread):
         name = node_name(result, path, folder)
-        key = name, result.machine.host_id, result.kind
+        key = name, result.machine.host_id, kind_of_result(result)
         if not result.complete:
             unusable[name] = Member(state="cancelled", detail="its result is unfinished")
         elif key not in latest or latest[key].created_at < result.created_at:
@@ -142,7 +146,7 @@ def _group(digests: Sequence[Digest]) -> Group:
         faults = [text for what, text in node.failures.items() if what not in common]
         if (slow := by_node.get(number, [])) or faults:
             outlier = Outlier(node=node.name, gaps=_gaps(slow), faults=faults)
-            outlier.cause = _cause(node, slow, differences) if slow else None
+            outlier.cause = _cause(node, slow, differences)
             group.outliers.append(outlier)
     if common:
         texts = {what: text for each in digests for what, text in each.failures.items()}
@@ -196,17 +200,40 @@ def _gaps(shortfalls: Sequence[SlowDevice]) -> list[Gap]:
     return sorted(gaps, key=lambda gap: (gap.value is not None, -gap.gap_pct))
 
 
+def _recorded_causes(node: Digest, shortfalls: Sequence[SlowDevice]) -> list[str]:
+    """Those of each low figure, the worst first, and then all that its health found."""
+    recorded = Node.of(open_result(node.path, samples=False))
+    found: list[tuple[str, str | None]] = []
+    worst_first = sorted(shortfalls, key=lambda each: -each.gap)
+    slow = grouped(worst_first, lambda each: each.device)
+    for device, own in slow.items():
+        whole = {each.section for each in own if not each.metric}
+        metrics = [each.metric for each in own if each.metric]
+        metrics += (metric for metric in node.values[device] if metric.section in whole)
+        benchmarks = dict.fromkeys(metric.benchmark or "" for metric in metrics)
+        found += ((cause, device) for cause in likely_causes(recorded, device, benchmarks))
+    health = recorded.qualification.health
+    for each in health.findings if health else []:
+        if (cause := each.cause or _CAUSE_OF_FINDING.get(each.code)) in CAUSES:
+            found.append((str(cause), each.device))
+    said = []
+    for cause, pairs in grouped(found, lambda pair: pair[0]).items():
+        devices = [device for _, device in pairs if device not in (None, "cpu")]
+        said.append(CAUSES[cause] + (f" on {devices_text(devices)}" if devices else ""))
+    # One GPU's cause must not seem to explain another's.
+    if said and (rest := sorted(filter(None, slow.keys() - {device for _, device in found}))):
+        said.append(f"none shows for {devices_text(rest)}")
+    return said
+
+
 def _cause(
     node: Digest, shortfalls: Sequence[SlowDevice], differences: Sequence[Variant]
 ) -> str | None:
     """From its telemetry, else from what is different about it."""
-    if node.kind == "qualify" and (whole := open_result(node.path, samples=False)).qualification:
-        recorded = Node.of(whole)
-        for each in sorted(shortfalls, key=lambda each: -each.gap)[:_MOST_EXPLAINED]:
-            section = [m for m in node.values[each.device] if m.section == each.section]
-            for metric in [each.metric] if each.metric else section:
-                if cause := likely_cause(recorded, each.device, metric.benchmark or ""):
-                    return CAUSES[cause]
+    if node.is_qualification and (causes := _recorded_causes(node, shortfalls)):
+        return "; ".join(causes)
+    if not shortfalls:
+        return None
     if node.disturbed:
         return "other processes on the node"
     own = [

@@ -49,6 +49,7 @@ class Digest:
     failures: dict[str, str] = field(default_factory=dict)
     """By what failed."""
     disturbed: bool = False
+    is_qualification: bool = False
 
     @property
     def outline_key(self) -> tuple[str, str]:
@@ -66,6 +67,14 @@ def node_name(result: Result, path: Path, folder: Path) -> str:
     if _DEFAULT_NAME.fullmatch(path.stem) and result.machine.host_id:
         return f"host-{result.machine.host_id[:8]}"
     return path.relative_to(folder).with_suffix("").as_posix()
+
+
+def kind_of_result(result: Result) -> str:
+    """Only results of one kind compare."""
+    qualification = result.qualification
+    if qualification and qualification.options.quick:
+        return "quick check"
+    return (qualification and qualification.imported_from) or result.kind
 
 
 def _swept_bytes(case: Case) -> int | None:
@@ -106,16 +115,20 @@ def digest(result: Result, path: Path, name: str, known: dict[MetricKey, MetricK
         by_device = [getattr(device, attribute) for device in machine.devices]
         if stated := [value for value in by_device if value is not None]:
             facts[fact] = str(min(stated))
+    if qualification and (storage := qualification.storage):
+        cached = ", through the page cache" if storage.direct is False else ""
+        facts["file system"] = f"{storage.file_system or 'unknown'}{cached}"
     found = Digest(
         name=name,
         path=path,
         host_id=machine.host_id,
         machine=machine.outline(),
-        kind=(qualification and qualification.imported_from) or result.kind,
+        kind=kind_of_result(result),
         hardware=scorecard.subject(result),
         created_at=result.created_at,
         grade=qualification.scores.grade if qualification else None,
         facts=facts,
+        is_qualification=bool(qualification),
         models={"cpu": "the CPU", **{d.id: sys.intern(d.name or d.kind) for d in machine.devices}},
     )
     sections = {s.benchmark: s.section for s in qualification.steps} if qualification else {}

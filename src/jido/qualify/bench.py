@@ -51,7 +51,8 @@ class Bench:
         if self.recorder:
             self.recorder.mark()
 
-    def measure(self, case: Case, ask: Callable[[], Fields]) -> Case:
+    def measure(self, case: Case, ask: Callable[[], Fields], watched: bool = True) -> Case:
+        """`watched`: other work on the devices would have disturbed it."""
         found, timing = Observed(), None
         with found.failing_alone():
             reply = ask()
@@ -63,7 +64,7 @@ class Bench:
             found.compute_dtype = reply["compute_dtype"]
             if reply["relative"] is not None:
                 found.judgement = Judgement(reply["relative"], reply["max_abs"])
-            if reason := self.recorder and self.recorder.disturbance(case.device):
+            if reason := watched and self.recorder and self.recorder.disturbance(case.device):
                 found.notices.append(contended("The step was", reason))
         return build_case(case, found, self.result.machine, timing)
 

@@ -1,5 +1,7 @@
 """From the options of `jido qualify` to a job: the devices, the steps and the profile."""
 
+import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,8 +16,9 @@ from jido.hardware.scan import scan
 from jido.harness.placement import CPU, Placement, choose_placements, kind_of
 from jido.harness.session import PathLike, open_result
 from jido.qualify.runner import INSTALL_PYTORCH, QualifyJob
-from jido.qualify.scale import scale_for
+from jido.qualify.scale import quickened, scale_for
 from jido.qualify.steps import plan_steps
+from jido.qualify.storage import check_folder
 from jido.schema.machine import Scan
 from jido.schema.qualification import Expectation, Qualification, RunbookOptions, Section
 from jido.schema.settings import Settings
@@ -23,7 +26,7 @@ from jido.schema.settings import Settings
 MAX_SOAK_S = 7 * 24 * 3600
 
 _KINDS = ("cuda", "rocm", "xpu", "metal")
-_SCOPES: tuple[Section, ...] = ("compute", "memory", "interconnect")
+_SCOPES: tuple[Section, ...] = ("compute", "memory", "interconnect", "training", "storage")
 
 
 def parse_expectation(text: str) -> Expectation:
@@ -54,9 +57,23 @@ def read_options(given: Mapping[str, Any]) -> RunbookOptions:
         soak_s=seconds(given.get("soak"), "--soak", MAX_SOAK_S),
         timeout_s=seconds(given.get("timeout"), "--timeout", 3600),
         cross_check=not given.get("no_cross_check"),
+        quick=bool(given.get("quick")),
     )
+    if (folder := given.get("storage")) is not None:
+        if not str(folder):
+            raise UsageError("--storage takes a folder, and was given an empty name.")
+        options.storage = os.path.abspath(os.path.expanduser(folder))
+    elif "storage" in options.sections:
+        raise UsageError("--storage-only needs a folder. Name it with --storage.")
+    if options.quick and options.sections:
+        raise UsageError(f"choose one of --quick and --{options.sections[0]}-only.")
+    for name in ("require", "profile", "reference") if options.quick else ():
+        if given.get(name):
+            raise UsageError(f"--quick gives no grade, so it takes no --{name}.")
     if options.sections and options.soak_s:
         options.sections.append("thermal")
+    if options.sections and options.storage and "storage" not in options.sections:
+        options.sections.append("storage")
     if "cpu" in options.device and (options.expect or len(options.device) > 1):
         raise UsageError("--cpu qualifies the CPU alone. Leave out --expect and --device.")
     return options
@@ -82,8 +99,21 @@ def choose_devices(asked: Sequence[str], found: Scan) -> tuple[list[str], list[P
     return [d.id for d in found.machine.devices if kind_of(d) in kinds], placements
 
 
+def _storage_alone(options: RunbookOptions, found: Scan) -> RunbookOptions:
+    """Without a GPU, --storage measures only that, unless another option asks for GPUs."""
+    plain = RunbookOptions(storage=options.storage, timeout_s=options.timeout_s)
+    if any(map(kind_of, found.machine.devices)) or not options.storage:
+        return options
+    if options == plain:
+        logging.getLogger("jido").warning("There is no GPU, so only the storage is measured.")
+    elif options != plain.model_copy(update={"sections": ["storage"]}):
+        return options
+    return plain.model_copy(update={"device": ["cpu"], "sections": ["storage"]})
+
+
 def make_job(given: Mapping[str, Any], resume: PathLike | None = None) -> QualifyJob:
     options, found = read_options(given), scan()
+    options = _storage_alone(options, found)
     settings = Settings(backend=["pytorch"], device=options.device)
     result = open_result("qualify", settings, found, resume)
     if resume is None:
@@ -99,11 +129,14 @@ def make_job(given: Mapping[str, Any], resume: PathLike | None = None) -> Qualif
     if resume is None or given.get("profile") or given.get("reference"):
         profile = choose_profile(given.get("profile"), given.get("reference"), devices)
         result.qualification.scores = score(result, profile)
-    pytorch = found.environment.backends["pytorch"]
-    if not pytorch.available and not result.complete:
+    options, pytorch = result.qualification.options, found.environment.backends["pytorch"]
+    if options.storage and not result.complete:
+        check_folder(options.storage)
+    if options.needs_pytorch and not pytorch.available and not result.complete:
         raise JidoError(
             f"jido qualify needs PyTorch, which is {pytorch.reason}.\n{INSTALL_PYTORCH}"
         )
-    asked = result.qualification.options.model_dump(include={"soak_s", "timeout_s"})
-    scale = replace(scale_for(placements), **{name: s for name, s in asked.items() if s})
+    asked = options.model_dump(include={"soak_s", "timeout_s"})
+    scale = quickened(scale_for(placements)) if options.quick else scale_for(placements)
+    scale = replace(scale, **{name: s for name, s in asked.items() if s})
     return QualifyJob(result, placements, scale)

@@ -58,7 +58,10 @@ class QualifyJob:
             Recorder(workers, qualification, self.left_s()) as recorder,
         ):
             self._announce(session, "starting workers")
-            self._check_availability(session, workers)
+            if qualification.options.quick:
+                workers.double_as_ranks({})
+            if qualification.options.needs_pytorch:
+                self._check_availability(session, workers)
             session.begin()
             bench = Bench(workers, self.scale, self.result, recorder)
             for step in filter(is_waiting, qualification.steps):
@@ -104,7 +107,7 @@ class QualifyJob:
         except Failure as failure:
             # Another tool's trouble is not the node's, unless it found wrong values.
             step.reason, step.failed = failure.reason, not own or failure.status == "incorrect"
-        if any(case.status != "unsupported" for case in cases):
+        if step.section != "storage" and any(case.status != "unsupported" for case in cases):
             step.conditions = {each.id: recorder.since_mark(each) for each in own}
         step.integrity = {
             device: found

@@ -1,6 +1,6 @@
 """How large and how long each benchmark is. A CPU runs the same ones, smaller."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jido.harness.placement import Placement
 
@@ -33,6 +33,11 @@ class Scale:
     transfer_bytes: int
     message_bytes: int
     large_message_bytes: int
+    storage_s: float = 1.5
+    """For one pass over the storage's file, which has at most `storage_bytes`."""
+    storage_bytes: int = 8 * _GIB
+    checkpoint_bytes: int = 2 * _GIB
+    """A billion parameters in bf16."""
 
 
 CPU_SCALE = Scale(
@@ -64,6 +69,19 @@ CPU_SCALE = Scale(
     message_bytes=_GIB // 32,
     large_message_bytes=_GIB // 8,
 )
+
+
+def quickened(scale: Scale) -> Scale:
+    """Copies to the host go one GPU at a time, since two may share a PCIe switch. So they are
+    small, and the whole check takes about as long on any number of GPUs."""
+    return replace(
+        scale,
+        soak_s=6.0,
+        measure_s=0.2,
+        timeout_s=45.0,
+        transfer_bytes=min(scale.transfer_bytes, _GIB // 8),
+        storage_s=0.3,
+    )
 
 
 def _power_of_two(at_most: int) -> int:

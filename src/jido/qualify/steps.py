@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
+from typing import get_args
 
 from jido.analysis.health.node_checks import POST_FLIGHT, PRE_FLIGHT
 from jido.analysis.runbook import BY_NAME, Benchmark
 from jido.harness.placement import Placement
-from jido.qualify import compute, other_tools, shapes, traffic
+from jido.qualify import compute, other_tools, shapes, storage, traffic
 from jido.qualify.scale import Scale
 from jido.schema.qualification import RunbookOptions, Section, Step
 from jido.schema.result import Case
@@ -16,6 +17,8 @@ from jido.schema.result import Case
 # On an H100, a step of the runbook took 0.4 s more than it measured for, on average.
 _CHECK_S = 0.6
 _START_S = 12.0
+_PINNING_S = _CHECK_S / (1 << 29)
+"""For each byte of a buffer on the host."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,20 @@ def _soak_s(step: StepSize) -> float:
     return _CHECK_S + compute.SOAK_HEATS * step.scale.heat_s + step.scale.soak_s
 
 
+def _host_copy_s(step: StepSize) -> float:
+    return step.scale.measure_s + _PINNING_S * step.scale.transfer_bytes if step.own.device else 0.0
+
+
+def _large_s(step: StepSize) -> float:
+    """A quick check's ranks are running already, and have only to meet."""
+    meeting_s = _START_S / 2 if step.benchmark.section == "quick" else 0.0
+    return _collective_s(step) and _collective_s(step) + meeting_s
+
+
+def _storage_s(step: StepSize) -> float:
+    return storage.PASSES_OF[step.benchmark.arguments["how"]] * step.scale.storage_s
+
+
 def _peer_copy_s(step: StepSize) -> float:
     first = not step.benchmark.arguments["both"] and step.own is step.placements[0]
     return step.peers * 3 * traffic.PAIR_S + (_START_S if first and step.peers else 0.0)
@@ -89,12 +106,14 @@ PROCEDURES = {
     "maximum": Procedure(compute.maximum, _maximum_s),
     "fixed": Procedure(compute.fixed, lambda s: s.scale.heat_s + s.measure_s),
     "stream": Procedure(traffic.stream, lambda s: s.measure_s),
+    "copies": Procedure(traffic.copies, lambda s: s.measure_s),
     "memory_test": Procedure(traffic.memory_test, lambda s: _CHECK_S + s.scale.memory_test_s),
-    "host_copy": Procedure(traffic.host_copy, lambda s: s.measure_s if s.own.device else 0.0),
+    "host_copy": Procedure(traffic.host_copy, _host_copy_s),
     "peer_copy": Procedure(traffic.peer_copy, _peer_copy_s),
     "collective": Procedure(traffic.collective, _collective_s),
     "all_reduce_sweep": Procedure(traffic.all_reduce_sweep, _sweep_s),
-    "all_reduce_large": Procedure(traffic.all_reduce_large, _collective_s),
+    "all_reduce_large": Procedure(traffic.all_reduce_large, _large_s),
+    "storage": Procedure(storage.measure, _storage_s),
     "mamf_finder": Procedure(other_tools.mamf_finder, _tool_s("mamf-finder", lambda n: 45.0)),
     "nvbandwidth": Procedure(other_tools.nvbandwidth, _tool_s("nvbandwidth", lambda n: 6.0 * n)),
     "nccl_tests": Procedure(
@@ -105,7 +124,7 @@ PROCEDURES = {
 
 def listing() -> list[tuple[Section, str, str]]:
     """Section, name and description."""
-    order = ("compute", "memory", "interconnect", "thermal")
+    order = get_args(Section)
     measuring = sorted(BY_NAME.values(), key=lambda each: order.index(each.section))
     rows: list[tuple[Section, str, str]] = []
     rows += (("pre-flight", name, text) for name, (_, text) in PRE_FLIGHT.items())
@@ -114,10 +133,17 @@ def listing() -> list[tuple[Section, str, str]]:
     return rows
 
 
+def _is_planned(section: Section, options: RunbookOptions) -> bool:
+    if section == "storage":
+        return bool(options.storage)
+    return options.quick == (section == "quick") and options.sections != ["storage"]
+
+
 def plan_steps(devices: list[str], options: RunbookOptions) -> list[Step]:
     """A device takes all its own steps in a row, while it is hot."""
     steps = [Step(benchmark=name, section="pre-flight", devices=devices) for name in PRE_FLIGHT]
-    for scope, group in groupby(BY_NAME.values(), key=lambda each: each.scope):
+    planned = (each for each in BY_NAME.values() if _is_planned(each.section, options))
+    for scope, group in groupby(planned, key=lambda each: each.scope):
         benchmarks = list(group)
         for own in [devices] if scope == "all" else [[device] for device in devices]:
             steps += (Step(benchmark=b.name, section=b.section, devices=own) for b in benchmarks)

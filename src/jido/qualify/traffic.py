@@ -21,11 +21,20 @@ _SLOW_NETWORK_S_PER_BYTE = 2.5e-7
 TORCH_DEVICES = {"rocm": "cuda", "metal": "mps"}
 
 
-def stream(bench: Bench, name: str, placement: Placement) -> list[Case]:
+def _stream(bench: Bench, name: str, op: str, placement: Placement) -> tuple[Case, Message]:
     size, seconds = bench.scale.stream_bytes, bench.scale.measure_s
-    case = blank_case(name, name, placement.id, bytes=_BUFFERS[name] * size)
-    request = Message("stream", {"name": name, "size_bytes": size, "seconds": seconds})
-    return bench.on(placement, case, request)
+    case = blank_case(name, op, placement.id, bytes=_BUFFERS[op] * size)
+    return case, Message("stream", {"name": op, "size_bytes": size, "seconds": seconds})
+
+
+def stream(bench: Bench, name: str, placement: Placement) -> list[Case]:
+    return bench.on(placement, *_stream(bench, name, name, placement))
+
+
+def copies(bench: Bench, name: str, placements: Sequence[Placement]) -> list[Case]:
+    """Within each device, all at once."""
+    work = {each: _stream(bench, name, "copy", each) for each in placements}
+    return bench.on_each(work, bench.scale.measure_s)
 
 
 def _testable_bytes(bench: Bench, placement: Placement) -> int:
@@ -63,7 +72,8 @@ def _transfer(bench: Bench, routes: list[tuple[str, str]], seconds: float) -> Me
 def host_copy(bench: Bench, name: str, placement: Placement, there: bool, back: bool) -> list[Case]:
     if placement.device is None or placement.device.unified_memory:
         raise NotApplicable("the host's memory is the device's")
-    device, seconds = _torch_name(placement), bench.scale.measure_s / 2
+    device = _torch_name(placement, bench.workers.index_of(placement))
+    seconds = bench.scale.measure_s / 2
     routes = list(compress([("cpu", device), (device, "cpu")], [there, back]))
     case = blank_case(name, name, placement.id, bytes=len(routes) * bench.scale.transfer_bytes)
     return bench.on(placement, case, _transfer(bench, routes, seconds))

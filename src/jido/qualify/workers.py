@@ -18,7 +18,7 @@ from jido.hardware.host import LiveHost
 from jido.hardware.node_health import shared_memory_bytes
 from jido.hardware.pinning import ON_LOOPBACK, joint_variables
 from jido.harness.group import Outcome, WorkerGroup, WorkerSpec, or_raise, target_on
-from jido.harness.placement import Placement
+from jido.harness.placement import CPU, Placement
 from jido.harness.process import Failure, Worker
 from jido.schema.machine import Cpu
 from jido.wire import Message
@@ -26,7 +26,7 @@ from jido.wire import Message
 CPU_RANKS = 2
 
 Fields = dict[str, Any]
-Role = Placement | Literal["ranks", "all devices"]
+Role = Placement | Literal["ranks", "all devices", "storage"]
 
 # A rank that waits in vain gives up by itself first, which leaves only the hung one silent.
 _GRACE = 0.5
@@ -67,6 +67,7 @@ class NodeWorkers(WorkerGroup[Role]):
         self.rank_variables = {**self.seeing_all, **self.world.variables}
         self.worked_around: list[SetUpProblem] = []
         self._timeout_s = timeout_s
+        self._own_are_ranks = self._have_met = False
         self._older_segments: set[Path] = set()
         self._hangs: Counter[Role] = Counter()
         self._folder = TemporaryDirectory(prefix="jido-ranks-")
@@ -83,6 +84,23 @@ class NodeWorkers(WorkerGroup[Role]):
     @property
     def ranks(self) -> int:
         return self.world.ranks or self.local_ranks
+
+    def double_as_ranks(self, variables: Mapping[str, str]) -> None:
+        """From now on each GPU's own worker is also its rank, which saves starting both."""
+        if self.placements[0].device and not self._own_are_ranks:
+            self.stop()
+            self._own_are_ranks, self._have_met = True, False
+            self.rank_variables.update(variables)
+
+    def index_of(self, placement: Placement) -> int:
+        """Among the devices that its own worker sees."""
+        return self.placements.index(placement) if self._own_are_ranks else 0
+
+    @property
+    def _rank_keys(self) -> list[tuple[Role, int]]:
+        if self._own_are_ranks:
+            return [(each, 0) for each in self.placements]
+        return [("ranks", number) for number in range(self.local_ranks)]
 
     def start_on(self, placements: Sequence[Placement]) -> dict[Placement, Failure]:
         """Start a worker on each, side by side. Returns why some cannot work."""
@@ -110,10 +128,18 @@ class NodeWorkers(WorkerGroup[Role]):
 
     def together(self, request: Message, planned_s: float) -> list[Fields]:
         """On every rank. If one fails they all go, and the next request gets new ones."""
-        self.stop("all devices", *self.placements)
-        if self.running.count("ranks") < self.local_ranks and "ranks" not in self.broken:
+        self.stop("all devices", *([] if self._own_are_ranks else self.placements))
+        roles = {role for role, _ in self._rank_keys}
+        running = sum(role in roles for role in self.running)
+        if not (self._have_met and running == self.local_ranks) and "ranks" not in self.broken:
             self._join()
         return self._on_ranks(lambda number: request, planned_s)
+
+    def on_storage(self, request: Message, planned_s: float) -> Fields:
+        """In a process of its own, since a mount that hangs takes its caller with it."""
+        self.worker("storage")
+        (outcome,) = self._ask({("storage", 0): request}, planned_s).values()
+        return or_raise(outcome).fields
 
     def work_around(self, failure: SetUpFailure) -> bool:
         """Whether new ranks are worth a try. Between nodes all would have to change at once."""
@@ -128,7 +154,8 @@ class NodeWorkers(WorkerGroup[Role]):
     def _join(self) -> None:
         self.stop("ranks")
         self._older_segments = _nccl_segments()
-        self.start(("ranks", number) for number in range(self.local_ranks))
+        self.start(self._rank_keys)
+        self._have_met = True
         address = self.world.address or str(Path(self._folder.name, f"store-{len(self.pids)}"))
         meeting = {"address": address, "ranks": self.ranks, "timeout_s": self._timeout_s}
         first = self.world.first_rank
@@ -138,13 +165,14 @@ class NodeWorkers(WorkerGroup[Role]):
             self.broken["ranks"] = Failure(failure.status, f"the ranks could not meet: {failure}")
 
     def _on_ranks(self, request_of: Callable[[int], Message], planned_s: float) -> list[Fields]:
-        if broken := self.broken.get("ranks"):
-            raise broken
-        requests: dict[tuple[Role, int], Message] = {
-            ("ranks", number): request_of(number) for number in range(self.local_ranks)
-        }
+        for role in ("ranks", *(role for role, _ in self._rank_keys)):
+            if broken := self.broken.get(role):
+                raise broken
+        requests = {key: request_of(number) for number, key in enumerate(self._rank_keys)}
         outcomes = self.ask_all(requests, planned_s + (1 + _GRACE) * self._timeout_s)
-        failures = {n: each for (_, n), each in outcomes.items() if isinstance(each, Failure)}
+        failures = {
+            n: each for n, each in enumerate(outcomes.values()) if isinstance(each, Failure)
+        }
         if not failures:
             return [or_raise(each).fields for each in outcomes.values()]
         self.stop()
@@ -195,6 +223,10 @@ class NodeWorkers(WorkerGroup[Role]):
                 self.broken[role] = Failure("timeout", f"not tried after two hangs ({outcome})")
 
     def _launch(self, role: Role, number: int) -> WorkerSpec:
+        if role == "storage":
+            return WorkerSpec(sys.executable, "storage", CPU, 1)
+        if isinstance(role, Placement) and self._own_are_ranks:
+            role, number = "ranks", self.index_of(role)
         rank = role == "ranks"
         if isinstance(role, Placement):
             placement, variables = role, role.variables

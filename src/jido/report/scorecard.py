@@ -11,10 +11,10 @@ from jido.analysis.rates import headline
 from jido.analysis.runbook import benchmark_named, by_benchmark
 from jido.analysis.scoring.score import INDICES, NAMES, reference_values
 from jido.report import units, view
-from jido.schema.qualification import Finding, Profile, Scores, Step
+from jido.schema.qualification import Finding, Profile, Qualification, Scores, Step
 from jido.schema.result import Case, Result
 
-_SECTIONS = ("compute", "memory", "interconnect", "thermal")
+_SECTIONS = ("compute", "memory", "interconnect", "thermal", "training", "quick", "storage")
 _PURPOSES = {"Ornn-I": "inference", "Ornn-T": "training"}
 _PARTS = {
     "bw": "memory bandwidth (BW)",
@@ -124,6 +124,12 @@ def _detail(name: str, first: Case, last: Case, cases: Sequence[Case]) -> str:
     size, procedure = last.params.get("bytes"), benchmark_named(name).procedure
     if procedure == "all_reduce_sweep" and first.timing:
         return f"{units.duration(first.timing.median_s)} for the smallest"
+    if procedure == "storage" and last.timing and isinstance(size, int):
+        took = units.duration(last.timing.median_s)
+        return {
+            "storage_random_read": f"{1 / last.timing.median_s:,.0f} a second, {took} each",
+            "storage_checkpoint": f"{units.size(size)} in {took}",
+        }.get(name, "every page read back right")
     if procedure == "soak":
         lost = max(decay(case) or 0.0 for case in cases)
         return f"lost {max(lost, 0):.0%} of its speed"
@@ -134,22 +140,30 @@ def _detail(name: str, first: Case, last: Case, cases: Sequence[Case]) -> str:
     return units.words(last.shape, dtype, "(emulated)" if last.emulated else "")
 
 
+def peaks(qualification: Qualification, device: str) -> tuple[float | None, float | None]:
+    """Its highest temperature, and its highest power over a second or so."""
+    seen = [step.conditions[device] for step in qualification.steps if device in step.conditions]
+    heat, power = [each.temperature_c for each in seen], [each.power_w for each in seen]
+    for trace in (each for each in qualification.traces if each.device == device):
+        heat, power = heat + trace.temperature_c, power + trace.power_w
+    return max(filter(None, heat), default=None), max(filter(None, power), default=None)
+
+
 def device_rows(result: Result) -> tuple[list[str], list[list[str]]]:
     """A header, and a row for each device."""
     qualification, cases = result.qualified, by_benchmark(result)
     scores = {each.device: each for each in qualification.scores.per_gpu}
     named = ("matmul_max_bf16", "matmul_max_fp8_e4m3", "copy", "host_to_device", "peer_copy")
+    if qualification.options.quick:
+        named = ("quick_load", "", "quick_copy", "quick_to_device", "")
     columns, rows = [figures(cases[name]) for name in named], []
     for device in qualification.devices:
         own = scores.get(device)
-        seen = [
-            step.conditions[device] for step in qualification.steps if device in step.conditions
-        ]
-        heat = max((each.temperature_c or 0 for each in seen), default=0)
-        power = max((each.power_w or 0 for each in seen), default=0)
         row = [device, floored(own.ornn_i if own else None), floored(own.ornn_t if own else None)]
         row += (units.three_digits(c[device][0]) if device in c else units.MISSING for c in columns)
-        row += (f"{value:.0f}" if value else units.MISSING for value in (heat, power))
+        row += (
+            f"{value:.0f}" if value else units.MISSING for value in peaks(qualification, device)
+        )
         rows.append(row)
     return ["", "Ornn-I", "Ornn-T", "bf16", "fp8", "copy", "host", "peer", "°C", "W"], rows
 

@@ -72,6 +72,7 @@ class Outlier(Record):
     faults: list[str] = []
     """What failed there."""
     cause: str | None = None
+    """Every likely cause, with its devices, joined by semicolons."""
 
 
 class Variant(Record):

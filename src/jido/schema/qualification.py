@@ -9,7 +9,17 @@ from jido.schema.record import Record
 
 RUNBOOK_VERSION = 1
 
-Section = Literal["pre-flight", "compute", "memory", "interconnect", "thermal", "post-flight"]
+Section = Literal[
+    "pre-flight",
+    "compute",
+    "memory",
+    "interconnect",
+    "thermal",
+    "training",
+    "storage",
+    "quick",
+    "post-flight",
+]
 Grade = Literal["Premium", "Standard", "Below", "incomplete"]
 Outcome = Literal["pass", "warn", "fail", "not_checked"]
 
@@ -27,6 +37,14 @@ class RunbookOptions(Record):
     soak_s: float | None = None
     timeout_s: float | None = None
     cross_check: bool = True
+    quick: bool = False
+    """A check of half a minute, which is no qualification, and has no grade."""
+    storage: str | None = None
+    """The folder whose storage is measured. An upload hides it."""
+
+    @property
+    def needs_pytorch(self) -> bool:
+        return self.sections != ["storage"]
 
 
 class Conditions(Record):
@@ -53,6 +71,12 @@ class Integrity(Record):
     """Bit for bit. Otherwise the kernel does not repeat itself, and rounding was allowed for."""
     covered_bytes: int | None = None
     """How much memory the memory test took."""
+
+
+class Storage(Record):
+    file_system: str | None = None
+    direct: bool | None = None
+    """Whether reads and writes went past the page cache."""
 
 
 class Step(Record):
@@ -135,7 +159,7 @@ class Finding(Record):
     message: str
     cause: str | None = None
     """power_cap, heat, hardware_slowdown, clock_setting, narrow_link, slow_link, dead_link,
-    other_tenant or set_up."""
+    other_tenant or set_up. The first, where the message names several."""
 
 
 class Health(Record):
@@ -194,6 +218,7 @@ class Qualification(Record):
     xid_sources: list[str] = []
     set_up: dict[str, bool] = {}
     """Problems of the machine's set-up that stopped NCCL, and whether each was worked around."""
+    storage: Storage | None = None
     searches: list[Search] = []
     cross_checks: list[CrossCheck] = []
     traces: list[Trace] = Field(default=[], repr=False)

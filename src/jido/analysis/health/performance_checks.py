@@ -1,7 +1,7 @@
 """Hold a qualification's figures against their model's range and their neighbours'."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -40,45 +40,56 @@ _SLOWED_SHARE = 0.05
 _SLOWED_S = 0.5
 
 
-def likely_cause(node: Node, device: str | None, benchmark: str) -> str | None:
+def likely_causes(node: Node, device: str | None, benchmarks: Iterable[str]) -> list[str]:
+    """All that the telemetry of those benchmarks shows, since one fault may hide another."""
+    faults = {f.code for f in (*links(node), *same_links(node)) if device in (f.device, None)}
+    found = (cause for name in benchmarks for cause in _causes(node, device, name, faults))
+    return list(dict.fromkeys(found))
+
+
+def _causes(node: Node, device: str | None, benchmark: str, faults: set[str]) -> Iterator[str]:
     steps = [step for step in node.qualification.steps if step.benchmark == benchmark]
     seen = {name: each for step in steps for name, each in step.conditions.items()}
     own = [each for name, each in seen.items() if device in (name, None)]
     if any(each.other_tenant for each in own):
-        return "other_tenant"
+        yield "other_tenant"
     link = benchmark_named(benchmark).link
-    if link or device is None:
-        faults = {f.code for f in (*links(node), *same_links(node)) if device in (f.device, None)}
+    if link or (device is None and benchmark_named(benchmark).section != "storage"):
         if link != "host" and faults & {"dead_link", "few_links"}:
-            return "dead_link"
+            yield "dead_link"
         if device is None and node.qualification.set_up.get("switch_reduction"):
-            return "set_up"
-        for cause in ("narrow_link", "slow_link"):
-            if cause in faults:
-                return cause
-    for cause in ("heat", "hardware_slowdown"):
-        if any(_held_by(each, cause) for each in own):
-            return cause
-    return _capped(node, device, seen) if device in seen and device else None
+            yield "set_up"
+        yield from (cause for cause in ("narrow_link", "slow_link") if cause in faults)
+    slowed = [c for c in ("heat", "hardware_slowdown") if any(_held_by(each, c) for each in own)]
+    yield from slowed
+    if device and device in seen:
+        yield from _capped(node, device, seen, bool(slowed))
+
+
+def why(causes: Sequence[str]) -> str:
+    plural = "s" if len(causes) > 1 else ""
+    return f"Likely cause{plural}: {'; '.join(CAUSES[each] for each in causes)}." if causes else ""
 
 
 def _held_by(conditions: Conditions, reason: str) -> bool:
     return (conditions.reasons or {}).get(reason, 0.0) >= _SOME_OF_THE_TIME
 
 
-def _capped(node: Node, device: str, seen: dict[str, Conditions]) -> str | None:
-    """Every busy GPU runs into its power cap. That is a cause only where the cap is a low one."""
+def _capped(node: Node, device: str, seen: dict[str, Conditions], slowed: bool) -> Iterator[str]:
+    """Every busy GPU runs into its power cap. That is a cause only where the cap is a low one.
+
+    One that is `slowed` by something else draws less for that reason.
+    """
     own, gpu = seen[device], next((each for each in node.gpus if each.id == device), None)
     if gpu is None:
-        return None
+        return
     others = [each.power_w for name, each in seen.items() if name != device and each.power_w]
-    draws_less = own.power_w and others and own.power_w < 0.9 * median(others)
+    draws_less = not slowed and own.power_w and others and own.power_w < 0.9 * median(others)
     if _held_by(own, "power_cap") and (gpu.power_is_lowered or draws_less):
-        return "power_cap"
+        yield "power_cap"
     slow_clock = own.clock_mhz and own.clock_mhz < 0.9 * (gpu.max_clock_mhz or 0)
     if slow_clock and _held_by(own, "clock_setting"):
-        return "clock_setting"
-    return None
+        yield "clock_setting"
 
 
 @dataclass(frozen=True)
@@ -178,12 +189,13 @@ def slow_figures(result: Result, node: Node) -> Iterator[Finding]:
     sections = {s.benchmark: "compute" if s.section == "thermal" else s.section for s in steps}
     groups = grouped(found, lambda each: (each.device, sections.get(each.benchmark)))
     for (device, _), group in groups.items():
-        worst = min(group, key=lambda each: (each.outcome != "fail", each.share))
+        group.sort(key=lambda each: (each.outcome != "fail", each.share))
+        worst = group[0]
         others = len({each.benchmark for each in group}) - 1
         more = f"; {others} more {'is' if others == 1 else 'are'} low too" if others else ""
-        cause = likely_cause(node, device, worst.benchmark)
-        why = f"Likely cause: {CAUSES[cause]}." if cause else "The telemetry shows no cause."
-        message = f"{worst.text}{more}. {why}"
+        causes = likely_causes(node, device, (each.benchmark for each in group))
+        message = f"{worst.text}{more}. {why(causes) or 'The telemetry shows no cause.'}"
+        cause = next(iter(causes), None)
         yield Finding(
             code="slow", outcome=worst.outcome, device=device, message=message, cause=cause
         )
@@ -235,17 +247,17 @@ def decay(case: Case) -> float | None:
 def under_load(result: Result, node: Node) -> Iterator[Finding]:
     cases = by_benchmark(result)
     alone = {case.device: _late_s(case) for case in cases.get("sustained", [])}
-    for case in cases.get("soak", []):
+    for case in (*cases["soak"], *cases["quick_load"]):
         lost, late_s, alone_s = decay(case), _late_s(case), alone.get(case.device)
-        cause = likely_cause(node, case.device, "soak")
-        why = f" Likely cause: {CAUSES[cause]}." if cause else ""
+        causes = likely_causes(node, case.device, [str(case.params["benchmark"])])
+        cause, said = next(iter(causes), None), f" {why(causes)}".rstrip()
         if lost and lost > _DECAY:
-            message = f"It lost {lost:.0%} of its speed during the load.{why}"
+            message = f"It lost {lost:.0%} of its speed during the load.{said}"
             yield _warning("decay", case.device, message, cause)
         elif late_s and alone_s and len(node.gpus) > 1 and 1 - alone_s / late_s > _DECAY:
             message = (
                 f"It is {1 - alone_s / late_s:.0%} slower with every GPU loaded than alone, so "
-                f"they share a limit of power or cooling.{why}"
+                f"they share a limit of power or cooling.{said}"
             )
             yield _warning("shared_limit", case.device, message, cause)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from jido.analysis.grouping import grouped
-from jido.analysis.health import performance_checks
+from jido.analysis.health import performance_checks, storage_checks
 from jido.analysis.health.node_checks import POST_FLIGHT, PRE_FLIGHT, Node, not_checked
 from jido.analysis.runbook import CROSS_CHECKS, benchmark_named
 from jido.schema.qualification import Finding, Health
@@ -83,7 +83,7 @@ def health_of(result: Result) -> Health:
             findings.append(not_checked("The report has no checks of the node that jido reads."))
         else:
             findings += (each for check in checks for each in check(node))
-    else:
+    elif node.qualification.options.needs_pytorch:
         findings.append(not_checked("A CPU has no expected range, telemetry or error counters."))
     for judge in (
         performance_checks.slow_figures,
@@ -91,6 +91,7 @@ def health_of(result: Result) -> Health:
         performance_checks.conditions,
         performance_checks.understated,
         performance_checks.unjudged,
+        storage_checks.storage,
     ):
         findings += judge(result, node)
     if not result.complete:

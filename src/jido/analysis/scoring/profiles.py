@@ -47,7 +47,8 @@ def profile_from(reference: Result, devices: list[str]) -> Profile:
         raise UsageError(f"{name} is no reference here: one is of a CPU, the other of GPUs.")
     if theirs.health and theirs.health.verdict == "fail":
         raise UsageError(f"{name} failed its health check, so it is no reference.")
-    if theirs.options.sections and len(set(theirs.options.sections) - {"thermal"}) < 3:
+    sections = {*theirs.options.sections}
+    if theirs.options.quick or (sections and not sections >= {"compute", "memory", "interconnect"}):
         raise UsageError(f"{name} has only some sections. A reference needs a whole jido qualify.")
     for each in theirs.health.findings if theirs.health else []:
         if each.code in ("understated", "other_tenant", "slow"):

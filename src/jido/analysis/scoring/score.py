@@ -85,6 +85,11 @@ def grade_of(ornn_i: float | None, ornn_t: float | None) -> Grade:
 
 def score(result: Result, profile: Profile | None) -> Scores:
     """Each GPU by the formulas, then the minimum. No GPU is ever left out of it."""
+    options = result.qualified.options
+    if options.quick:
+        return Scores(notes=["A quick check is no qualification, and has no grade."])
+    if options.sections == ["storage"]:
+        return Scores(notes=["Storage enters health, and no grade."])
     if profile is None:
         return Scores(notes=["A CPU is graded only against a --reference."])
     evidence = gather(result)

@@ -109,10 +109,12 @@ def _outlier(each: Outlier) -> Note:
     rest = len(each.gaps) - len(told)
     more = [f"and {units.count(rest, 'more low figure')}"] if rest else []
     gaps = "; ".join([*map(_gap, told), *more])
-    said = [*each.faults, f"Against the fleet, {gaps}" if gaps and each.faults else gaps]
-    cause = f"Likely cause: {each.cause or 'none shows in its record'}"
-    if (each.gaps or each.cause) and not any(cause in fault for fault in each.faults):
-        said.append(cause)
+    # The node's causes are said once, at the end.
+    faults = [text.partition(" Likely cause")[0] if each.cause else text for text in each.faults]
+    said = [*faults, f"Against the fleet, {gaps}" if gaps and faults else gaps]
+    if each.gaps or each.cause:
+        plural = "s" if ";" in (each.cause or "") else ""
+        said.append(f"Likely cause{plural}: {each.cause or 'none shows in its record'}")
     text = " ".join(f"{part.rstrip('.')}." for part in said if part)
     return Note(f"{each.node}: {text}", "bad", "failed" if each.faults else "slow")
 

@@ -38,7 +38,8 @@ def facts(result: Result) -> Iterator[Fact]:
     node = Node.of(result)
     if len(node.qualification.scores.per_gpu) > 1:
         yield "Weakest GPU", _weakest(node.qualification)
-    if node.gpus:
+    if node.gpus and node.qualification.options.needs_pytorch:
+        yield "Peaks", _peaks(node)
         yield "Throttled", _throttled(node)
         yield "Power-capped", _capped(node)
 
@@ -68,6 +69,20 @@ def _weakest(qualification: Qualification) -> Cell:
     ]
     tone: Tone = "warn" if unknown or max(gaps) >= _NOTABLE_GAP else ""
     return Cell(units.words(*said, *unknown), tone)
+
+
+def _peaks(node: Node) -> Cell:
+    peaks = [(scorecard.peaks(node.qualification, gpu.id), gpu) for gpu in node.gpus]
+    said = []
+    for at, (what, unit) in enumerate((("temperature", "°C"), ("power", "W"))):
+        if not (read := [(value, gpu) for own, gpu in peaks if (value := own[at])]):
+            said.append(f"the {what} was not read")
+            continue
+        value, gpu = max(read, key=lambda pair: pair[0])
+        limit = unit == "W" and gpu.power_limit_w and f"(limit {gpu.power_limit_w:.0f} W)"
+        said.append(units.words(f"{value:.0f} {unit}", len(peaks) > 1 and f"on {gpu.id}", limit))
+    text = ", and ".join(said)
+    return Cell(f"{text[0].upper()}{text[1:]}.")
 
 
 def _longest(node: Node, device: str, reason: str) -> tuple[float, str]:
@@ -151,7 +166,9 @@ def _charts(
 ) -> Iterator[Section]:
     soaked = any(step.benchmark == "soak" for step in qualification.steps)
     note = "The soak is shaded." if soaked else ""
-    yield parts.plot_section("Thermal traces", charts.traces(qualification), 3, note)
+    yield parts.plot_section(
+        "Thermal traces", charts.traces(qualification, result.machine.devices), 3, note
+    )
     yield replace(parts.plot_section("Sweeps", charts.sweep_curves(result), 1), narrow=True)
     plots = rooflines.of_result(_weakest_first(result, qualification), evidence)
     yield replace(parts.plot_section("Roofline", plots, 1), narrow=True)
@@ -167,7 +184,8 @@ def _weakest_first(result: Result, qualification: Qualification) -> Result:
 
 def _scorecard(result: Result, qualification: Qualification) -> list[Block]:
     scores, (grade, health, *_) = qualification.scores, parts.grade_cells(result)
-    tiles = [Cell(grade.text, grade.tone, "grade"), Cell(health.text, health.tone, "health")]
+    graded = "quick check" if qualification.options.quick else grade.text
+    tiles = [Cell(graded, grade.tone, "grade"), Cell(health.text, health.tone, "health")]
     notes = list(scores.notes)
     if scores.profile:
         tiles += [
@@ -214,13 +232,28 @@ def _benchmarks(result: Result, brief: bool) -> list[Block]:
             rows.append([line.name, *figure, Cell(line.detail, tone)])
     optional = [] if brief or any(line.failed for line in every) else [3]
     table = Table(["benchmark", "least to most", "", ""], rows, "<><<", optional)
-    return [table.without_empty_columns()] if rows else []
+    blocks: list[Block] = [table.without_empty_columns()] if rows else []
+    if (storage := result.qualified.storage) and any(line.section == "storage" for line in every):
+        how = (
+            "measured past the page cache"
+            if storage.direct
+            else "and the page cache may have answered"
+        )
+        blocks.append(
+            Note(f"The storage is {storage.file_system or 'of an unknown kind'}, {how}.", "dim")
+        )
+    return blocks
 
 
 def _devices(result: Result, qualification: Qualification) -> list[Block]:
-    if len(qualification.devices) < 2:
+    if len(qualification.devices) < 2 or not qualification.options.needs_pytorch:
         return []
     header, rows = scorecard.device_rows(result)
+    if qualification.options.quick:
+        kept = [
+            n for n, name in enumerate(header) if name not in ("Ornn-I", "Ornn-T", "fp8", "peer")
+        ]
+        header, *rows = ([row[n] for n in kept] for row in (header, *rows))
     findings = qualification.health.findings if qualification.health else []
     tones = {
         each.device: parts.TONES[outcome]
@@ -229,8 +262,9 @@ def _devices(result: Result, qualification: Qualification) -> list[Block]:
         if each.outcome == outcome
     }
     marked = [[Cell(text, tones.get(row[0], "")) for text in row] for row in rows]
-    key = "bf16 and fp8 are in TFLOPS; copy, host and peer in GB/s. Colour marks a health finding."
-    optional = [header.index(name) for name in ("W", "°C", "peer", "host", "fp8", "copy", "bf16")]
+    key = "Matmuls are in TFLOPS, and copies in GB/s. Colour marks a health finding."
+    least_first = ("W", "°C", "peer", "host", "fp8", "copy", "bf16")
+    optional = [header.index(name) for name in least_first if name in header]
     return [Table(header, marked, "<" + ">" * (len(header) - 1), optional), Note(key, "dim")]
 
 

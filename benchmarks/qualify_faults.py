@@ -1,6 +1,6 @@
 """Plant each fault that `jido qualify` claims to find, and count false alarms on healthy nodes.
 
-python benchmarks/qualify_faults.py [faults] [healthy] [corruption]
+python benchmarks/qualify_faults.py [faults] [healthy] [quick] [corruption]
 
 It needs gcc, the `dev` extra, and the public measurements that tests.support.measured_node reads.
 """
@@ -28,28 +28,35 @@ def node_of(folder, *shape):
         yield measured_node.build(StandinNode(Path(mkdtemp(dir=folder)), folder, patch), *shape)
 
 
-def faults(folder):
+def faults(folder, *options):
     for fault in FAULTS:
-        found = 0
+        found, codes = 0, set()
         for seed in range(FAULT_SEEDS):
             with node_of(folder, "H100", 4, seed) as node:
                 fault.plant(node)
-                found += fault.is_found(node.qualify(*fault.arguments, code=None))
-        print(f"| {fault.name} | {found} of {FAULT_SEEDS} |", flush=True)
+                found += fault.is_found(node.qualify(*fault.arguments, *options, code=None))
+                codes.add(node.exit_code)
+        exits = " or ".join(map(str, sorted(codes)))
+        print(f"| {fault.name} | {found} of {FAULT_SEEDS} | exit {exits} |", flush=True)
 
 
-def healthy(folder):
+def healthy(folder, *options):
     for name in measured_node.MODELS:
         alarms = []
         for seed in range(HEALTHY_SEEDS):
             with node_of(folder, name, 8, seed) as node:
                 HEALTHY(node)
-                health = node.qualify(code=None).qualification.health
+                health = node.qualify(*options, code=None).qualification.health
             if health.verdict != "pass":
                 alarms.append([f"{each.outcome}: {each.message}" for each in health.findings])
         print(
             f"8 x {name}: {len(alarms)} false alarms in {HEALTHY_SEEDS} nodes", *alarms, flush=True
         )
+
+
+def quick(folder):
+    faults(folder, "--quick")
+    healthy(folder, "--quick")
 
 
 def corruption(folder):
@@ -61,7 +68,7 @@ def corruption(folder):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    parts = {part.__name__: part for part in (faults, healthy, corruption)}
+    parts = {part.__name__: part for part in (faults, healthy, quick, corruption)}
     with TemporaryDirectory() as scratch:
         build_libraries(Path(scratch))
         for chosen in sys.argv[1:] or parts:

@@ -241,3 +241,37 @@ def test_a_node_whose_gpu_was_timed_another_way_is_not_held_against_the_others(t
     report = assess(tmp_path)
     assert report.exclude == []
     assert any("Not compared" in note and "node0" in note for note in report.groups[0].notes)
+
+
+@pytest.mark.slow
+def test_every_cause_on_a_bad_node_is_named(cli, folder):
+    def speed(name, case, section):
+        return 0.6 if name == "node3" and case["device"] and section == "compute" else 1.0
+
+    def change(name, node):
+        seen = {"cuda:0": {"reasons": {"heat": 0.9}, "other_tenant": True}}
+        seen["cuda:1"] = {"reasons": {"hardware_slowdown": 0.9}}
+        for step in node["qualification"]["steps"] if name == "node3" else ():
+            step["conditions"] = {d: seen[d] for d in step["devices"] if d in seen}
+        if name == "node3":
+            narrow = {"code": "narrow_link", "outcome": "warn", "device": "cuda:1", "message": "x8"}
+            node["qualification"]["health"]["findings"] = [narrow]
+
+    simulate(folder / "f", 6, speed, change, gpus=3, noise=0.01)
+    (outlier,) = assess(folder / "f").groups[0].outliers
+    assert set(outlier.cause.split("; ")) == {
+        "another tenant (cuda:0)",
+        "heat (cuda:0)",
+        "a hardware slowdown, as from a failing power supply (cuda:1)",
+        "a narrow PCIe link (cuda:1)",
+        "none shows for cuda:2",
+    }
+    assert "Likely causes: " in " ".join(cli("fleet", "report", "f").stdout.split())
+
+
+@pytest.mark.slow
+def test_report_shows_a_fleets_folder_as_a_fleet_and_names_the_nodes_of_a_history(cli, folder):
+    shutil.copytree(DATA / "released-0.1.0/fleet", folder / "weeks/one")
+    assert cli("report", "weeks/one").stdout == cli("fleet", "report", "weeks/one").stdout
+    simulate(folder / "plain", 2)
+    assert "node1: 2 x NVIDIA" in cli("report", "plain").stdout

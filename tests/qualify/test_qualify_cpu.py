@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 def test_without_a_gpu_it_points_to_the_cpu(cli):
     assert "jido qualify --cpu" in cli("qualify", code=1).stderr
     assert "--reference" in cli("qualify", "--cpu", "--require=premium", code=2).stderr
-    assert "33 benchmarks" in cli("qualify", "--list").stdout
+    assert "45 benchmarks" in cli("qualify", "--list").stdout
 
 
 def test_the_whole_runbook_and_a_grade_against_it(cli, folder):
@@ -36,11 +36,15 @@ def test_the_whole_runbook_and_a_grade_against_it(cli, folder):
     assert (result.complete, q.scores.grade) == (True, None)
     assert not [step for step in q.steps if step.status == "missing"]
     assert len({case.params["benchmark"] for case in result.results if case.timing}) >= 22
-    assert all(case.error.relative < 1e-2 for case in result.results if case.tflops)
+    assert all(
+        case.error.relative < 1e-2 for case in result.results if case.tflops and case.op != "train"
+    )
     checked = {step.benchmark: step.integrity["cpu"] for step in q.steps if step.integrity}
     assert {name: (each.mismatched, each.exact) for name, each in checked.items()} == dict.fromkeys(
-        ("sustained", "soak", "memory_test"), (0, True)
+        ("sustained", "soak", "memory_test", "train_gradients"), (0, True)
     )
+    trained = [c for c in result.results if any(m.name == "tokens_per_s" for m in c.metrics)]
+    assert [case.params.get("ranks") for case in trained] == [None, 2]
     gather = next(case for case in result.results if case.op == "all_gather")
     algbw, busbw = (metric.value for metric in gather.metrics)
     assert (gather.implementation, busbw) == ("gloo", pytest.approx(algbw / 2))

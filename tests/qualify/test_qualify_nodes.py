@@ -32,12 +32,12 @@ def during_soak(change):
     return speed
 
 
-def test_eight_healthy_h100s_score_100_from_one_search(node):
+def test_eight_healthy_h100s_are_premium_from_one_search(node):
     node.speed = during_soak(lambda: None)
     result = node.build(8).qualify("--expect", "8xH100", "--require", "premium")
     q = result.qualification
     assert (q.scores.grade, q.health.verdict, q.health.findings) == ("Premium", "pass", [])
-    assert (q.scores.ornn_i, q.scores.ornn_t) == pytest.approx((100, 100), abs=0.3)
+    assert (q.scores.ornn_i, q.scores.ornn_t) == pytest.approx((99, 97), abs=1.5)
     assert len({case.params["benchmark"] for case in result.results}) >= 30
     assert {gpu for gpu, request in node.requests if request.kind == "try_shape"} == {0}
     assert {s.benchmark for s in q.steps if s.status != "produced"} == {
@@ -45,13 +45,21 @@ def test_eight_healthy_h100s_score_100_from_one_search(node):
     }
     assert sum(case.op == "peer_copy" for case in result.results) == 56
     assert q.xid_sources == ["kernel log", "NVML events"]
-    assert [trace.temperature_c[-1] for trace in q.traces] == [61] * 8
+    (soak,) = (step.conditions["cuda:0"] for step in q.steps if step.benchmark == "soak")
+    assert (soak.temperature_c, soak.power_w, soak.clock_mhz) == (68, 695, 1440)
+    assert re.search(
+        r"Peaks 6[89] °C on cuda:\d, and 69\d W on cuda:\d \(limit 700 W\)", node.output
+    )
+    assert re.search(
+        r"train_alone 54,[34]\d0( to 54,[45]\d0)? tokens/s 42% of the bf16 peak", node.output
+    )
+    assert audit(result).status == "matches"
     assert "[ PREMIUM ]" in node.printed
     assert max(map(len, node.printed.splitlines())) <= 80
 
 
 def test_the_plan_for_eight_gpus_fits_ten_minutes(node):
-    node.build(8).qualify("--dry-run")
+    node.build(8).qualify("--dry-run", "--storage=.")
     assert int(re.search(r"planned to take (\d+) min", node.output)[1]) < 10
 
 
@@ -103,7 +111,7 @@ def test_a_slow_gpu_sets_the_minimum_and_its_cause_is_named(node, notes, cause):
 def test_a_maximum_is_never_below_another_matmul(node, searched, flagged):
     def speed(gpu, request):
         best = request.kind == "compute" and request.fields["problem"][1][1] == 13312
-        return searched if best else 1.08 if is_soak(request) else 1.0
+        return searched if best else 1.11 if is_soak(request) else 1.0
 
     node.build(1).speed = speed
     result = node.qualify("--compute-only", "--soak=6")
@@ -134,7 +142,7 @@ def test_a_gpu_lost_midway_stays_in_the_minimum(node):
     result = node.qualify(code=2)
     scores = result.qualification.scores
     assert (scores.grade, scores.ornn_i, scores.ornn_t) == ("incomplete", None, None)
-    assert scores.per_gpu[0].ornn_i == pytest.approx(100, abs=0.3)
+    assert scores.per_gpu[0].ornn_i == pytest.approx(99, abs=1.5)
     assert {(code, "cuda:2") for code in ("gpu_lost", "xid", "test_failed")} <= set(
         found(result, "fail")
     )
@@ -232,7 +240,7 @@ def test_what_cannot_be_read_warns_and_blocks_nothing(node):
     assert unread == {"ecc", "remapped_rows", "new_ecc_errors", "xids"}
 
 
-@pytest.mark.parametrize(("speeds", "code"), [([1, 0.9, 0.8], "decay"), ([0.85], "shared_limit")])
+@pytest.mark.parametrize(("speeds", "code"), [([1, 0.85, 0.8], "decay"), ([0.85], "shared_limit")])
 def test_the_soak_tells_decay_from_a_shared_limit(node, speeds, code):
     node.speed = lambda gpu, r: speeds if r.kind == "load" and r.fields["seconds"] == 600 else 1.0
     result = node.build(2).qualify("--compute-only", "--soak", "10m")

@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 
 from jido.ops import OPERATIONS, Problem
+from tests.support.recorded_node import training_s
 from tests.support.rigs import H100, MEASUREMENTS
 
 BUFFERS = {"copy": 2, "read": 1, "write": 1, "triad": 3}
@@ -76,6 +77,10 @@ class MeasuredTimes:
 
     def call_s(self, gpu, kind, fields, ranks):
         noise = self.rng.gauss(1, REQUEST_NOISE)
+        if kind.startswith("train"):  # Only an H100's was measured.
+            load = ("matmul", [8192] * 3, "bf16", {})
+            scale = 1 if "H100" in self.model.name else self._kernel_s(*load) / 1.6e-3
+            return noise * scale * training_s(kind, fields) / self.luck[gpu]
         if "problem" in fields:
             return noise * self._kernel_s(*fields["problem"]) / self.luck[gpu]
         size, (memory, links) = fields["size_bytes"], self.model.copy_scale

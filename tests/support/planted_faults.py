@@ -42,7 +42,11 @@ def is_soak(request):
 
 
 def is_kernel(request):
-    return "problem" in request.fields
+    return "problem" in request.fields or request.kind == "train"
+
+
+def is_gradients(request):
+    return request.kind == "gradients"
 
 
 def is_stream(request):
@@ -184,6 +188,24 @@ FAULTS = (
     Fault("An uncorrected ECC error", planted(in_soak={"ecc": 1}), "new_ecc_errors", "fail"),
     Fault("A row remap fails", planted(in_soak={"remap_failed": 1}), "remap_failed", "fail"),
     Fault("A fatal Xid", planted(in_soak={"xid": 48}), "xid", "fail"),
+    Fault(
+        "A product of the load is wrong",
+        planted(where=is_soak, facts={"mismatched": 1}),
+        "wrong_answers",
+        "fail",
+    ),
+    Fault(
+        "A word of memory is wrong",
+        planted(where=lambda request: request.kind == "test_memory", facts={"mismatched": 1}),
+        "wrong_answers",
+        "fail",
+    ),
+    Fault(
+        "One GPU's gradients are wrong, in the same way each time",
+        planted(where=is_gradients, facts={"digests": ["wrong"] * 2}),
+        "wrong_answers",
+        "fail",
+    ),
     Fault("/dev/shm is too small for NCCL", shared_memory_of_64_mb, "set_up", device=None),
 )
 

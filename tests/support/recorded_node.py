@@ -6,6 +6,7 @@ import tarfile
 from functools import cache
 
 from jido.analysis.rates import bus_factor
+from jido.analysis.runbook import DECODER, decoder_flops
 from jido.schema.result import Result
 from tests.support.rigs import DATA
 
@@ -97,14 +98,24 @@ def benchmark_of(kind, fields):
         ways = {tuple(end == "cpu" for end in route) for route in fields["routes"]}
         single = "host_to_device" if (True, False) in ways else "device_to_host"
         return "host_both_ways" if len(ways) > 1 else single
-    others = {"stream": fields.get("name"), "test_memory": "memory_test", "train": "attention"}
-    return others.get(kind, "copy")
+    others = {
+        "stream": fields.get("name"),
+        "test_memory": "memory_test",
+    }
+    return others.get(kind, "attention" if "shape" in fields else "copy")
 
 
 def conditions_of(kind, fields):
     name = benchmark_of(kind, fields)
     step = next(s for s in _shared_recording().qualification.steps if s.benchmark == name)
     return step.conditions["cuda:0"]
+
+
+def training_s(kind, fields):
+    """An H100 gave 54,400 tokens a second. An exchange of its 4.8 GB adds 18 ms at most."""
+    batch, *others = fields["shape"]
+    work = batch * others[0] * decoder_flops(*others) / decoder_flops(*DECODER[1:])
+    return work / 54_400 * (1.12 if kind == "train_together" else 1)
 
 
 def idle():
@@ -132,6 +143,8 @@ class RecordedTimes:
         self.clock_share = 1.0
 
     def call_s(self, gpu, kind, fields, ranks):
+        if kind.startswith("train"):
+            return training_s(kind, fields)
         if kind == "collective":
             moved = fields["size_bytes"] * bus_factor(fields["name"], ranks)
             return 2e-5 + moved / BUS_GBS[ranks] / 1e9

@@ -115,7 +115,8 @@ class StandinNode:
     def qualify(self, *arguments, code=0, to="node.json"):
         command = ["qualify", "-o", str(self.folder / to), *map(str, arguments)]
         done = CliRunner().invoke(group, command, standalone_mode=False, catch_exceptions=False)
-        assert code in (done.return_value or 0, None), done.output
+        self.exit_code = done.return_value or 0
+        assert code in (self.exit_code, None), done.output
         self.printed, self.output = done.stdout, " ".join(done.output.split())
         return jido.load(self.folder / to) if (self.folder / to).exists() else None
 
@@ -167,6 +168,8 @@ class Worker:
             size = fields["size_bytes"] - (1 << 30)
             found = Measured([], compared=size // 4, exact=True, covered_bytes=size)
             return Message("ok", {**asdict(found), **facts})
+        if kind == "gradients":
+            return Message("ok", {**asdict(Measured([], digests=["right"] * 2)), **facts})
         call_s = self.slowdown * times.call_s(gpu, kind, fields, self.ranks)
         count = 1 if kind == "try_shape" else fields.get("windows", 8)
         speeds = speed if isinstance(speed, list) else [speed]
@@ -181,6 +184,7 @@ class Worker:
             compute_dtype=fields["problem"][2] if "problem" in fields else None,
             compared=round(fields["seconds"] / call_s) if kind == "load" else 0,
             exact=True,
+            digests=["exchanged"],
         )
         return Message("ok", {**asdict(found), **facts})
 

@@ -13,6 +13,15 @@ from jido.schema.device import Device
 from jido.schema.qualification import Section
 from jido.schema.result import Case, Result
 
+DECODER = (4, 2048, 16, 2048)
+"""The training step's batch, length, layers and width: 1.2 billion parameters."""
+
+
+def decoder_flops(length: int, layers: int, width: int) -> int:
+    """For each token, as `jido model --train` counts them. A block has 16 x width x width weights,
+    and so has the output's projection."""
+    return 6 * 16 * (layers + 1) * width**2 + 12 * layers * width * length
+
 
 @dataclass(frozen=True)
 class Benchmark:
@@ -26,6 +35,8 @@ class Benchmark:
     """Each device alone; each with the others in turn; or all at once."""
     expected_range: Callable[[Device, int], expected.Range | None] = lambda gpu, gpus: None
     """For one GPU among so many. Without one, a GPU is held only against those beside it."""
+    ranged_shape: tuple[int, ...] | None = None
+    """The only shape for which that range holds, if it depends on one."""
     uneven: bool = False
     """Healthy GPUs of one node differ widely in it."""
     link: Literal["host", "peer"] | None = None
@@ -64,6 +75,15 @@ def _quick_load_range(gpu: Device, gpus: int) -> expected.Range | None:
     best = expected.matmul_range(gpu, "bf16")
     loosely = best and expected.Range(0.75 * best.warn_below, best.basis, 0.75 * best.fail_below)
     return expected.load_range(gpu) or loosely
+
+
+def _training_range(gpu: Device, gpus: int) -> expected.Range | None:
+    """It only warns, since another release of PyTorch has other kernels."""
+    if not (tokens := expected.model_facts(gpu).get("healthy", {}).get("train")):
+        return None
+    tflops = tokens * decoder_flops(*DECODER[1:]) / 1e12
+    basis = f"{tflops:.0f} TFLOPS, or {tokens:,} tokens a second, on a healthy one"
+    return expected.Range(0.88 * tflops, basis)
 
 
 def _storage(how: str, description: str) -> Benchmark:
@@ -167,6 +187,28 @@ BENCHMARKS = (
     _collective("broadcast", "Broadcast"),
     _collective("all_to_all", "All-to-all"),
     _collective("send_recv", "Send and receive round a ring"),
+    Benchmark(
+        "training",
+        "gradients",
+        "train_gradients",
+        "A decoder's gradients, which must repeat, and be the same on identical GPUs",
+        scope="all",
+    ),
+    Benchmark(
+        "training",
+        "train_alone",
+        "train_alone",
+        "Its whole training step, on each device alone",
+        expected_range=_training_range,
+        ranged_shape=DECODER,
+    ),
+    Benchmark(
+        "training",
+        "train_together",
+        "train_together",
+        "The same on all devices, with gradients exchanged",
+        scope="all",
+    ),
     _storage("write", "With --storage: large writes past the page cache, in eight streams"),
     _storage("read", "Large reads of the same file"),
     _storage("random_read", "Reads of 4 KiB from anywhere in it, one at a time"),

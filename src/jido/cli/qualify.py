@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from jido.cli.measuring import ResultOptions, result_options
-from jido.cli.options import examples, gate_exit_code, many, scoring_options, switch
+from jido.cli.options import CASE_FAILED, examples, gate_exit_code, many, scoring_options, switch
 
 
 @click.command(
@@ -15,7 +15,7 @@ from jido.cli.options import examples, gate_exit_code, many, scoring_options, sw
 @switch("--list", "listing", help="List the benchmarks and checks, and measure nothing.")
 @switch("--dry-run", help="Show this node's steps and their planned times, and measure nothing.")
 @switch(
-    "--quick", help="Check for faults in about 30 s, and exit with 3 on one. It gives no grade."
+    "--quick", help="Check for faults in about 30 s, and exit non-zero on one. It gives no grade."
 )
 @click.option("--storage", metavar="DIR", help="Also measure the storage that holds this folder.")
 @switch("--compute-only", help="Run only the compute section. You can give several of these flags.")
@@ -58,8 +58,8 @@ def qualify(
 ) -> int:
     """Grade a GPU node, and judge its health.
 
-    It exits with 2 if a step failed, and with 3 if --require or --expect is not met, or if
-    --quick finds a fault.
+    It exits with 2 if a step failed, and with 3 if --require or --expect is not met. With
+    --quick it exits with 3 if health fails, and with 2 if a GPU is only a little slow.
     """
     from jido.analysis.comparison.gate import qualification_gate
     from jido.analysis.runbook import BENCHMARKS
@@ -87,4 +87,8 @@ def qualify(
     faults, health = qualification_gate(result, require), result.qualified.health
     if result.qualified.options.quick and health:
         faults = [text for outcome, text in merged(health.findings) if outcome == "fail"]
+        # A job runs at its slowest GPU's pace. Other warnings, as of ECC being off, would stop
+        # every node of a cluster that is set up that way.
+        slow = any(each.code in ("slow", "decay", "throttled") for each in health.findings)
+        code = code or (CASE_FAILED if slow else 0)
     return gate_exit_code(faults) or code

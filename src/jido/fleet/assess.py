@@ -219,7 +219,7 @@ def _recorded_causes(node: Digest, shortfalls: Sequence[SlowDevice]) -> list[str
     said = []
     for cause, pairs in grouped(found, lambda pair: pair[0]).items():
         devices = [device for _, device in pairs if device not in (None, "cpu")]
-        said.append(CAUSES[cause] + (f" on {devices_text(devices)}" if devices else ""))
+        said.append(CAUSES[cause] + (f" ({devices_text(devices)})" if devices else ""))
     # One GPU's cause must not seem to explain another's.
     if said and (rest := sorted(filter(None, slow.keys() - {device for _, device in found}))):
         said.append(f"none shows for {devices_text(rest)}")

@@ -13,7 +13,7 @@ import numpy as np
 from jido.analysis.rates import headline
 from jido.dtypes import Array
 from jido.fleet.digest import Digest, MetricKey
-from jido.schema.fleet import Between, Gap, Outlier
+from jido.schema.fleet import LINK_CAUSE, Between, Gap, Outlier
 from jido.schema.result import Case
 
 FEW_NODES = 4
@@ -25,7 +25,6 @@ _MAD_TO_SIGMA = 1.4826
 _SECTION_GAPS, _METRIC_GAPS = (0.05, 0.12), (0.10, 0.25)
 _LEAST_POOLED = 3
 _SLOW_LINK = 0.2
-_LINK_CAUSE = "its network link"
 
 
 @dataclass(frozen=True)
@@ -146,7 +145,7 @@ def judge_between(names: Sequence[str], cases: Sequence[Case]) -> Between:
     for name, own in tried.items():
         if not any(own):
             found.outliers.append(
-                Outlier(node=name, faults=["It failed with every partner."], cause=_LINK_CAUSE)
+                Outlier(node=name, faults=["It failed with every partner."], cause=LINK_CAUSE)
             )
         elif len(own) > 1 and usual - max(own) > max(_SLOW_LINK * usual, 4 * spread):
             gap = Gap(
@@ -156,5 +155,5 @@ def judge_between(names: Sequence[str], cases: Sequence[Case]) -> Between:
                 baseline=usual,
                 unit="GB/s",
             )
-            found.outliers.append(Outlier(node=name, gaps=[gap], cause=_LINK_CAUSE))
+            found.outliers.append(Outlier(node=name, gaps=[gap], cause=LINK_CAUSE))
     return found

@@ -71,7 +71,7 @@ class Bench:
     def _count_mismatches(self, case: Case, reply: Fields) -> None:
         if not (case.device and reply["compared"]):
             return
-        found = Integrity(**{name: reply[name] for name in Integrity.model_fields})
+        found = Integrity(**{name: reply[name] for name in Integrity.model_fields.keys() & reply})
         # One comparison, as every timed kernel gets, says too little to be kept.
         if found.compared > 1:
             self.integrity[str(case.params["benchmark"]), case.device] = found

@@ -102,9 +102,7 @@ def choose_devices(asked: Sequence[str], found: Scan) -> tuple[list[str], list[P
 def _storage_alone(options: RunbookOptions, found: Scan) -> RunbookOptions:
     """Without a GPU, --storage measures only that, unless another option asks for GPUs."""
     plain = RunbookOptions(storage=options.storage, timeout_s=options.timeout_s)
-    if any(map(kind_of, found.machine.devices)) or not options.storage:
-        return options
-    if options == plain:
+    if options.storage and options == plain and not any(map(kind_of, found.machine.devices)):
         logging.getLogger("jido").warning("There is no GPU, so only the storage is measured.")
     elif options != plain.model_copy(update={"sections": ["storage"]}):
         return options

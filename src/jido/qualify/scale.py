@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from jido.analysis.runbook import DECODER
 from jido.harness.placement import Placement
 
 _GIB = 1 << 30
+# By the least memory for each. An H100 held 31.8 GiB for the first, and an exchange adds 4.5.
+_DECODERS = {44: DECODER, 31: (1, *DECODER[1:]), 10: (2, 1024, 8, 1024), 0: (1, 512, 4, 512)}
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Scale:
     transfer_bytes: int
     message_bytes: int
     large_message_bytes: int
+    decoder: tuple[int, int, int, int] = (2, 128, 2, 128)
+    """The training step's batch, length, layers and width."""
     storage_s: float = 1.5
     """For one pass over the storage's file, which has at most `storage_bytes`."""
     storage_bytes: int = 8 * _GIB
@@ -76,7 +81,7 @@ def quickened(scale: Scale) -> Scale:
     small, and the whole check takes about as long on any number of GPUs."""
     return replace(
         scale,
-        soak_s=6.0,
+        soak_s=5.0,
         measure_s=0.2,
         timeout_s=45.0,
         transfer_bytes=min(scale.transfer_bytes, _GIB // 8),
@@ -93,6 +98,7 @@ def scale_for(placements: list[Placement]) -> Scale:
     if placements[0].device is None:
         return CPU_SCALE
     memory = min(each.memory_bytes or 4 * _GIB for each in placements)
+    own_memory = memory // 2 if placements[0].device.unified_memory else memory
     # Metal aborts the process on an array of 4 GiB or more.
     largest = 2 * _GIB if placements[0].kind == "metal" else 8 * _GIB
     return Scale(
@@ -124,4 +130,5 @@ def scale_for(placements: list[Placement]) -> Scale:
         message_bytes=min(_GIB, _power_of_two(memory // 8)),
         # The published all-reduce figures are for 8 GiB.
         large_message_bytes=min(largest, _power_of_two(memory // 4)),
+        decoder=next(shape for gib, shape in _DECODERS.items() if own_memory >= gib * _GIB),
     )

@@ -8,10 +8,11 @@ from typing import get_args
 from jido.analysis.health.node_checks import POST_FLIGHT, PRE_FLIGHT
 from jido.analysis.runbook import BY_NAME, Benchmark
 from jido.harness.placement import Placement
-from jido.qualify import compute, other_tools, shapes, storage, traffic
+from jido.qualify import compute, other_tools, shapes, storage, traffic, training
 from jido.qualify.scale import Scale
 from jido.schema.qualification import RunbookOptions, Section, Step
 from jido.schema.result import Case
+from jido.worker.runbook.sampling import ROUNDS
 
 # Allowances for what is not measuring: drawing operands and checking answers, and an import.
 # On an H100, a step of the runbook took 0.4 s more than it measured for, on average.
@@ -78,6 +79,19 @@ def _large_s(step: StepSize) -> float:
     return _collective_s(step) and _collective_s(step) + meeting_s
 
 
+def _gradients_s(step: StepSize) -> float:
+    """With new workers. A lone one took 4.7 s to start on an H100."""
+    return _CHECK_S + 3 * training.STEP_S + (_START_S if step.peers else 5.0)
+
+
+def _train_alone_s(step: StepSize) -> float:
+    return _CHECK_S + step.scale.heat_s + (ROUNDS + 2) * training.STEP_S
+
+
+def _train_together_s(step: StepSize) -> float:
+    return _collective_s(step) and _train_alone_s(step) + _START_S / 2
+
+
 def _storage_s(step: StepSize) -> float:
     return storage.PASSES_OF[step.benchmark.arguments["how"]] * step.scale.storage_s
 
@@ -113,6 +127,9 @@ PROCEDURES = {
     "collective": Procedure(traffic.collective, _collective_s),
     "all_reduce_sweep": Procedure(traffic.all_reduce_sweep, _sweep_s),
     "all_reduce_large": Procedure(traffic.all_reduce_large, _large_s),
+    "gradients": Procedure(training.gradients, _gradients_s),
+    "train_alone": Procedure(training.alone, _train_alone_s),
+    "train_together": Procedure(training.together, _train_together_s),
     "storage": Procedure(storage.measure, _storage_s),
     "mamf_finder": Procedure(other_tools.mamf_finder, _tool_s("mamf-finder", lambda n: 45.0)),
     "nvbandwidth": Procedure(other_tools.nvbandwidth, _tool_s("nvbandwidth", lambda n: 6.0 * n)),

@@ -1,6 +1,6 @@
 """The memory and interconnect steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
 
@@ -96,12 +96,15 @@ def peer_copy(bench: Bench, name: str, placement: Placement, both: bool) -> list
 
 
 def slowest_rank(workers: NodeWorkers, collective: str, size_bytes: int, seconds: float) -> Fields:
-    """An exchange is over when its last rank is done."""
     request = Message(
         "collective", {"name": collective, "size_bytes": size_bytes, "seconds": seconds}
     )
     on_wire_s = size_bytes * _SLOW_NETWORK_S_PER_BYTE if workers.world.address else 0.0
-    answers = workers.together(request, seconds + on_wire_s)
+    return slowest_of(workers.together(request, seconds + on_wire_s))
+
+
+def slowest_of(answers: Sequence[Fields]) -> Fields:
+    """An exchange is over when its last rank is done."""
     by_round = zip(*(answer["rounds"] for answer in answers), strict=True)
     rounds = [list(map(max, zip(*ranks, strict=True))) for ranks in by_round]
     return {**answers[0], "rounds": rounds}
@@ -115,18 +118,18 @@ def _all_by_nvlink(bench: Bench) -> bool:
     )
 
 
-def _despite_set_up(bench: Bench, op: str, size_bytes: int, seconds: float) -> Fields:
+def despite_set_up(bench: Bench, op: str, measure: Callable[[], Fields]) -> Fields:
     """Where the machine's set-up stops NCCL, try again without what it lacks."""
     workers, met = bench.workers, bench.result.qualified.set_up
     slowing = next((each for each in workers.worked_around if each.slows_pcie), None)
     try:
         if not slowing or _all_by_nvlink(bench):
-            return slowest_rank(workers, op, size_bytes, seconds)
+            return measure()
         slowest_rank(workers, op, _SMALLEST_MESSAGE_BYTES * workers.ranks, 0.01)
     except SetUpFailure as failure:
         met[failure.problem.code] = workers.work_around(failure)
         if met[failure.problem.code]:
-            return _despite_set_up(bench, op, size_bytes, seconds)
+            return despite_set_up(bench, op, measure)
         raise
     reason = f"{slowing.cause}, so the values were checked and not timed. {slowing.remedy}"
     raise Failure("skipped", reason)
@@ -138,7 +141,8 @@ def exchange(bench: Bench, name: str, op: str, size_bytes: int, seconds: float) 
         raise NotApplicable("a collective needs two GPUs")
     size = size_bytes - size_bytes % (16 * ranks) or 16 * ranks
     case = blank_case(name, op, None, bytes=size, ranks=ranks)
-    return bench.measure(case, partial(_despite_set_up, bench, op, size, seconds))
+    measure = partial(slowest_rank, bench.workers, op, size, seconds)
+    return bench.measure(case, partial(despite_set_up, bench, op, measure))
 
 
 def collective(bench: Bench, name: str, placements: Sequence[Placement]) -> list[Case]:

@@ -137,6 +137,7 @@ class NodeWorkers(WorkerGroup[Role]):
 
     def on_storage(self, request: Message, planned_s: float) -> Fields:
         """In a process of its own, since a mount that hangs takes its caller with it."""
+        self.stop("ranks", "all devices", *self.placements)
         self.worker("storage")
         (outcome,) = self._ask({("storage", 0): request}, planned_s).values()
         return or_raise(outcome).fields
@@ -226,7 +227,7 @@ class NodeWorkers(WorkerGroup[Role]):
         if role == "storage":
             return WorkerSpec(sys.executable, "storage", CPU, 1)
         if isinstance(role, Placement) and self._own_are_ranks:
-            role, number = "ranks", self.index_of(role)
+            number, role = self.index_of(role), "ranks"
         rank = role == "ranks"
         if isinstance(role, Placement):
             placement, variables = role, role.variables

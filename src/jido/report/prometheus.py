@@ -119,7 +119,7 @@ def _result_gauges(result: Result, only: Filter) -> Iterator[Gauge]:
 
 def _identity(result: Result) -> tuple[str, str]:
     machine, qualification = result.machine, result.qualification
-    kind = "tune" if result.tuning else result.kind
+    kind: str = "tune" if result.tuning else result.kind
     if qualification and qualification.options.quick:
         kind = "quick"
     elif qualification and qualification.options.sections:

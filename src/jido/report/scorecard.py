@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jido.analysis.gpu_limits import peak_share_pct
 from jido.analysis.grouping import grouped
 from jido.analysis.health.node_checks import Node
 from jido.analysis.health.performance_checks import decay, figures
@@ -11,6 +12,7 @@ from jido.analysis.rates import headline
 from jido.analysis.runbook import benchmark_named, by_benchmark
 from jido.analysis.scoring.score import INDICES, NAMES, reference_values
 from jido.report import units, view
+from jido.schema.device import Device
 from jido.schema.qualification import Finding, Profile, Qualification, Scores, Step
 from jido.schema.result import Case, Result
 
@@ -92,7 +94,7 @@ def lines(result: Result, flops: str | None = None) -> list[Line]:
     flops = flops or view.flops_unit(result.results)
     steps = grouped(result.qualified.steps, lambda step: step.benchmark)
     found = [
-        _line(steps[name], cases, flops)
+        _line(steps[name], cases, flops, Node.of(result).gpus)
         for name, cases in by_benchmark(result).items()
         if name in steps and steps[name][-1].section in _SECTIONS
         if any(case.status == "ok" or case.failed for case in cases)
@@ -100,7 +102,7 @@ def lines(result: Result, flops: str | None = None) -> list[Line]:
     return sorted(found, key=lambda line: _SECTIONS.index(line.section))
 
 
-def _line(steps: Sequence[Step], cases: Sequence[Case], flops: str) -> Line:
+def _line(steps: Sequence[Step], cases: Sequence[Case], flops: str, gpus: list[Device]) -> Line:
     section, name = steps[-1].section, steps[-1].benchmark
     compared = [each for step in steps for each in step.integrity.values()]
     timed = [
@@ -113,11 +115,30 @@ def _line(steps: Sequence[Step], cases: Sequence[Case], flops: str) -> Line:
         span, unit = units.extent(covered), "GiB"
     if failed:
         detail = f"{failed[0].status} on {devices_text([case.device for case in failed])}"
+    elif tokens := [m.value for c in cases for m in c.metrics if m.name == "tokens_per_s"]:
+        span, unit = _whole_extent(tokens), "tokens/s"
+        detail = _training_detail(cases, gpus)
+    elif digests := [each.digest for each in compared if each.digest]:
+        twins = len(set(digests)) < len(digests)
+        detail = "the same on identical GPUs" if twins else "they repeat; no twin to compare"
     elif timed:
         detail = _detail(name, timed[0][0], timed[-1][0], cases)
     else:
         detail = "every word read back right" if covered else ""
     return Line(section, name, span, unit, detail, bool(failed))
+
+
+def _whole_extent(values: Sequence[float]) -> str:
+    return " to ".join(
+        dict.fromkeys(f"{round(each, -1):,.0f}" for each in (min(values), max(values)))
+    )
+
+
+def _training_detail(cases: Sequence[Case], gpus: list[Device]) -> str:
+    shares = (peak_share_pct(g, c) for c in cases for g in gpus if c.device in (g.id, None))
+    least = min(filter(None, shares), default=None)
+    each = "each" if "ranks" in cases[0].params else ""
+    return units.joined(each, least and f"{least:.0f}% of the {cases[0].dtype} peak")
 
 
 def _detail(name: str, first: Case, last: Case, cases: Sequence[Case]) -> str:

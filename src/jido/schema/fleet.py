@@ -8,6 +8,8 @@ ROSTER_FILE = "_fleet.json"
 BETWEEN_FILE = "_between-nodes.json"
 """An ordinary result too. Its cases name nodes by their place in `Roster.between`."""
 
+LINK_CAUSE = "its network link"
+
 NodeState = Literal["waiting", "running", "done", "lost", "cancelled"]
 
 

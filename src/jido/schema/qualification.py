@@ -62,7 +62,7 @@ class Conditions(Record):
 
 
 class Integrity(Record):
-    """What a load or the memory test found of silent corruption on one device."""
+    """What a load, the memory test or the gradients showed of silent corruption on one device."""
 
     compared: int
     """Products held against the first one, or 8-byte words against what was written."""
@@ -71,6 +71,8 @@ class Integrity(Record):
     """Bit for bit. Otherwise the kernel does not repeat itself, and rounding was allowed for."""
     covered_bytes: int | None = None
     """How much memory the memory test took."""
+    digest: str | None = None
+    """Of the training step's gradients. Identical GPUs with the same software have one."""
 
 
 class Storage(Record):

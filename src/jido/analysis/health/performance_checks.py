@@ -9,7 +9,7 @@ from jido.analysis import expected, expected_times
 from jido.analysis.expected import Range
 from jido.analysis.grouping import grouped
 from jido.analysis.health.node_checks import Node, links, not_checked, same_links, unread
-from jido.analysis.rates import headline
+from jido.analysis.rates import headline, parse_dims
 from jido.analysis.runbook import Benchmark, benchmark_named, by_benchmark, outrun_maxima
 from jido.schema.qualification import Conditions, Finding, Outcome
 from jido.schema.record import Notice
@@ -34,7 +34,10 @@ _SOME_OF_THE_TIME = 0.1
 _WARN_BESIDE, _FAIL_BESIDE = 0.9, 0.8
 _WARN_UNEVEN_BESIDE = 0.75
 _DECAY = 0.1
+# At the published all-reduce rates, an exchange that overlapped nothing would leave 88% or so.
+_LEAST_TOGETHER = 0.7
 _SIZED_PROCEDURES = ("fixed", "collective", "all_reduce_sweep", "all_reduce_large")
+_TOLD_WITH = {"thermal": "compute", "training": "compute"}
 _SLOWED_SHARE = 0.05
 # NVML also reports a slowdown for a moment whenever the clock changes.
 _SLOWED_S = 0.5
@@ -124,6 +127,7 @@ def _shortfalls(name: str, cases: Sequence[Case], node: Node) -> Iterator[Shortf
             continue
         # ornn-bench's copies and collectives are not those that the ranges were taken with.
         comparable = unit == "TFLOPS" or not node.qualification.imported_from
+        comparable &= benchmark.ranged_shape in (None, parse_dims(cases[0].shape))
         ranges = [benchmark.expected_range(gpu, count) if comparable else None]
         others = (other.id for other in node.gpus if other.name == gpu.name and other.id != device)
         if twins := [values[other][0] for other in others if other in values]:
@@ -186,7 +190,7 @@ def slow_figures(result: Result, node: Node) -> Iterator[Finding]:
         found += _slow_for_their_size(name, own, node)
     found += _slow_pairs(cases.get("peer_copy", []), node)
     steps = node.qualification.steps
-    sections = {s.benchmark: "compute" if s.section == "thermal" else s.section for s in steps}
+    sections = {s.benchmark: _TOLD_WITH.get(s.section, s.section) for s in steps}
     groups = grouped(found, lambda each: (each.device, sections.get(each.benchmark)))
     for (device, _), group in groups.items():
         group.sort(key=lambda each: (each.outcome != "fail", each.share))
@@ -260,6 +264,25 @@ def under_load(result: Result, node: Node) -> Iterator[Finding]:
                 f"they share a limit of power or cooling.{said}"
             )
             yield _warning("shared_limit", case.device, message, cause)
+
+
+def kept_together(result: Result) -> float | None:
+    """The share of the slowest device's own speed that a step keeps, with gradients exchanged."""
+    cases = by_benchmark(result)
+    alone, together = (figures(cases[name]).values() for name in ("train_alone", "train_together"))
+    return min(together)[0] / min(alone)[0] if alone and together else None
+
+
+def training(result: Result, node: Node) -> Iterator[Finding]:
+    for case in by_benchmark(result)["train_gradients"]:
+        if case.status == "unsupported":
+            yield not_checked(f"Its gradients were not compared: {case.reason}.", case.device)
+    # Over PCIe the exchange may rightly take longer than the step.
+    kept, by_nvlink = kept_together(result), all(map(expected.peer_range, node.gpus))
+    if kept and kept < _LEAST_TOGETHER and node.gpus and by_nvlink:
+        causes = likely_causes(node, None, ["train_together"])
+        message = f"With gradients exchanged, training has {kept:.0%} of its speed alone."
+        yield _warning("slow_exchange", None, f"{message} {why(causes)}".strip(), *causes[:1])
 
 
 def conditions(result: Result, node: Node) -> Iterator[Finding]:

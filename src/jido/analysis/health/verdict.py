@@ -88,6 +88,7 @@ def health_of(result: Result) -> Health:
     for judge in (
         performance_checks.slow_figures,
         performance_checks.under_load,
+        performance_checks.training,
         performance_checks.conditions,
         performance_checks.understated,
         performance_checks.unjudged,

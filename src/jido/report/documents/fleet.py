@@ -9,7 +9,7 @@ from jido.report.chart import HeatMap, Shade, Spot
 from jido.report.document import Block, Cell, Document, Facts, Note, Section, Table, Tiles, at_most
 from jido.report.documents.parts import JSON_HINT, present
 from jido.report.scorecard import devices_text
-from jido.schema.fleet import Between, FleetReport, Gap, Group, Outlier
+from jido.schema.fleet import LINK_CAUSE, Between, FleetReport, Gap, Group, Outlier
 from jido.wording import some
 
 _MOST_COLUMNS, _MOST_ROWS = 200, 60
@@ -114,7 +114,10 @@ def _outlier(each: Outlier) -> Note:
     said = [*faults, f"Against the fleet, {gaps}" if gaps and faults else gaps]
     if each.gaps or each.cause:
         plural = "s" if ";" in (each.cause or "") else ""
-        said.append(f"Likely cause{plural}: {each.cause or 'none shows in its record'}")
+        lead = f"Likely cause{plural}"
+        if each.faults == faults and not each.gaps and each.cause != LINK_CAUSE:
+            lead = "Also found"  # A narrow link is no cause of an Xid.
+        said.append(f"{lead}: {each.cause or 'none shows in its record'}")
     text = " ".join(f"{part.rstrip('.')}." for part in said if part)
     return Note(f"{each.node}: {text}", "bad", "failed" if each.faults else "slow")
 

@@ -1,7 +1,8 @@
 """Collectives on `torch.distributed`. A size is that of the larger buffer, as in nccl-tests."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -36,6 +37,17 @@ def _meet(address: str | list[Any], rank: int, ranks: int, timeout: timedelta) -
     return distributed.TCPStore(host, port, ranks, True, timeout, master_listen_fd=listener)
 
 
+@contextmanager
+def in_nccls_words() -> Iterator[None]:
+    """PyTorch puts them, which name the cause, at the end of a long message."""
+    try:
+        yield
+    except RuntimeError as error:
+        if cause := str(error).partition("Last error:")[2].split():
+            raise ProgramError(f"NCCL: {' '.join(cause)[:400]}") from error
+        raise
+
+
 class Rank:
     def __init__(
         self, device: Any, address: str | list[Any], rank: int, ranks: int, timeout_s: float
@@ -55,19 +67,10 @@ class Rank:
         self._sum_of_factors = sum(map(_factor, range(ranks)))
 
     def measure(self, name: str, size_bytes: int, seconds: float) -> Measured:
-        try:
-            return self._measure(name, size_bytes, seconds)
-        except RuntimeError as error:
-            # PyTorch puts NCCL's own words, which name the cause, at the end of a long message.
-            if cause := str(error).partition("Last error:")[2].split():
-                raise ProgramError(f"NCCL: {' '.join(cause)[:400]}") from error
-            raise
-
-    def _measure(self, name: str, size_bytes: int, seconds: float) -> Measured:
         build: Callable[[int], Exchange] = getattr(self, f"_{name}")
         reset, launch, check = build(size_bytes)
         reset()
-        measured = by_clock(launch, self._wait, seconds, self._slowest)
+        measured = by_clock(launch, self._wait, seconds, self.slowest)
         # Last, so that a rank which finds wrong values leaves none of the others waiting.
         reset()
         launch()
@@ -76,7 +79,7 @@ class Rank:
         measured.implementation = self._library
         return measured
 
-    def _slowest(self, seconds: float) -> float:
+    def slowest(self, seconds: float) -> float:
         shared = torch.tensor([seconds], device=self._device)
         distributed.all_reduce(shared, distributed.ReduceOp.MAX)
         return float(shared)

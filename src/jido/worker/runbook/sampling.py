@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter, sleep
 
 from jido.backends.adapter import Launch
@@ -33,6 +33,8 @@ class Measured:
     mismatched: int = 0
     exact: bool = False
     covered_bytes: int | None = None
+    digests: list[str] = field(default_factory=list)
+    """Of a training step's gradients, one for each pass."""
 
 
 def per_call_s(launch: Launch, wait: Launch, calls: int) -> float:

@@ -1,6 +1,9 @@
 """The requests of `jido qualify`."""
 
+import gc
 from dataclasses import asdict
+
+from torch import distributed
 
 from jido.backends import pytorch, torch_device
 from jido.backends.adapter import Target
@@ -8,9 +11,10 @@ from jido.ops import OPERATIONS, Problem
 from jido.wire import Message
 from jido.worker.kernels import KernelServer
 from jido.worker.runbook import copies, patterns
-from jido.worker.runbook.collectives import Rank
+from jido.worker.runbook.collectives import Rank, in_nccls_words
 from jido.worker.runbook.kernels import Kernel
 from jido.worker.runbook.sampling import Measured
+from jido.worker.runbook.training import Training
 
 
 class RunbookServer(KernelServer):
@@ -59,4 +63,21 @@ class RunbookServer(KernelServer):
         return Message("ok")
 
     def collective(self, request: Message) -> Message:
-        return self._reply(self.rank.measure(**request.fields))
+        with in_nccls_words():
+            return self._reply(self.rank.measure(**request.fields))
+
+    def _training(self, request: Message, rank: int | None = None) -> Training:
+        gc.collect()  # An optimizer sits in a cycle, and two models might not fit.
+        fields = request.fields
+        return Training(self.adapter, fields.pop("shape"), fields.pop("dtype"), rank)
+
+    def gradients(self, request: Message) -> Message:
+        return self._reply(self._training(request).gradients())
+
+    def train(self, request: Message) -> Message:
+        return self._reply(self._training(request).timed(**request.fields))
+
+    def train_together(self, request: Message) -> Message:
+        with in_nccls_words():
+            training = self._training(request, distributed.get_rank())
+            return self._reply(training.timed(**request.fields, agree=self.rank.slowest))

@@ -144,6 +144,8 @@ class Worker:
 
     def submit(self, request):
         self.request = request
+        if request.kind not in ("open", "join"):
+            self.node.load(self.gpu, request, self.node.clock(self.gpu, request))
 
     def collect(self, limit_s, tick):
         kind, fields = self.request.kind, self.request.fields
@@ -162,7 +164,6 @@ class Worker:
             gpu = self.visible[int(fields["routes"][0][0].partition(":")[2])]
         self.node.requests.append((gpu, self.request))
         self.node.variables, times = self.variables, self.node.times
-        self.node.load(gpu, self.request, self.node.clock(gpu, self.request))
         speed, facts = self.node.speed(gpu, self.request), self.node.facts(gpu, self.request)
         if kind == "test_memory":
             size = fields["size_bytes"] - (1 << 30)

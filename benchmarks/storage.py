@@ -1,73 +1,64 @@
-"""Hold `jido qualify --storage` against fio, in turns, in under two minutes.
+"""Hold the passes of `jido qualify --storage` against fio's, in turns, in under two minutes.
 
 python benchmarks/storage.py [FOLDER]
 
-It needs fio, and nothing else on that disk. Both tools go through the same patterns.
+It needs Linux, fio, and an idle machine. Both tools use the same unnamed file, so that they meet
+the same blocks of the disk.
 """
 
 import json
+import os
 import subprocess
 import sys
 from collections import defaultdict
-from dataclasses import replace
-from statistics import median
-from tempfile import TemporaryDirectory
+from contextlib import closing
+from functools import partial
+from statistics import fmean, median
 from time import perf_counter
 
-from jido.analysis.rates import headline
-from jido.harness.session import execute
-from jido.qualify.job import make_job
-from jido.worker.runbook.storage import BLOCK_BYTES, PAGE_BYTES, PASSES, STREAMS
+from jido.worker.runbook.storage import BLOCK_BYTES, PAGE_BYTES, PASSES, STREAMS, Scratch
 
-LIMIT_S, FILE_BYTES, PASS_S = 100, 1 << 29, 1.0
+LIMIT_S, PASS_S, FILE_BYTES, CHECKPOINT_BYTES = 100, 1.0, 1 << 30, 1 << 28
 
 
-def jido_gbs(folder):
-    job = make_job({"storage": folder, "storage_only": True})
-    sizes = {"storage_bytes": FILE_BYTES, "checkpoint_bytes": FILE_BYTES, "storage_s": PASS_S}
-    result = execute(replace(job, scale=replace(job.scale, **sizes)), save=False)
-    write, *_, checkpoint = result.results
-    sizes = write.timing.calls_per_sample * BLOCK_BYTES, checkpoint.params["bytes"]
-    return {case.op: headline(case)[0] for case in result.results}, sizes
-
-
-def fio(file, kind, **options):
-    """With the sync, which fio's own bandwidth includes in its run time."""
-    spelt = [f"--{name}={value}" for name, value in options.items()]
+def fio_gbs(scratch, kind, **options):
+    file = f"/proc/{os.getpid()}/fd/{scratch.file}"
     command = ["fio", "--name=turn", f"--filename={file}", f"--rw={kind}", "--ioengine=psync"]
-    command += ["--group_reporting", "--output-format=json", "--fallocate=none", *spelt]
+    command += ["--thread", "--group_reporting", "--output-format=json", "--fallocate=none"]
+    command += (f"--{name}={value}" for name, value in options.items())
     (job,) = json.loads(subprocess.check_output(command))["jobs"]
     return job["write" if kind == "write" else "read"]["bw_bytes"] / 1e9
 
 
-def fio_gbs(folder, size, checkpoint_size):
-    each = size // STREAMS
-    streams = {"bs": BLOCK_BYTES, "numjobs": STREAMS, "size": each, "offset_increment": each}
-    with TemporaryDirectory(dir=folder) as own:
-
-        def passes(kind, count=PASSES):
-            rates = (fio(f"{own}/a", kind, direct=1, end_fsync=1, **streams) for _ in range(count))
-            return median(rates)
-
-        passes("write", 1)  # The file's blocks are allocated, as jido's are.
-        small = {"bs": PAGE_BYTES, "size": size, "time_based": 1, "runtime": f"{PASS_S:g}"}
-        whole = {"bs": BLOCK_BYTES, "size": checkpoint_size, "end_fsync": 1}
-        return {
-            "storage_write": passes("write"),
-            "storage_read": passes("read"),
-            "storage_random_read": fio(f"{own}/a", "randread", direct=1, norandommap=1, **small),
-            "storage_checkpoint": fio(f"{own}/b", "write", **whole),
-        }
+def turn(folder, scratch):
+    """Each name with fio's rate and jido's. jido writes last, so the file holds what it expects."""
+    size = scratch.blocks * BLOCK_BYTES
+    parts = {"numjobs": STREAMS, "size": size // STREAMS, "offset_increment": size // STREAMS}
+    large = partial(fio_gbs, scratch, direct=1, bs=BLOCK_BYTES, **parts)
+    yield "write", large("write", end_fsync=1), BLOCK_BYTES / scratch.write_s() / 1e9
+    scratch.verify()  # The first reader after a write may find other caches than the second.
+    theirs = large("read", loops=PASSES)
+    yield "read", theirs, BLOCK_BYTES / fmean(scratch.read_s() for _ in range(PASSES)) / 1e9
+    small = {"bs": PAGE_BYTES, "size": size, "time_based": 1, "runtime": f"{PASS_S:g}"}
+    theirs = fio_gbs(scratch, "randread", direct=1, norandommap=1, randrepeat=0, **small)
+    yield "random_read", theirs, PAGE_BYTES / scratch.random_read_s(PASS_S) / 1e9
+    with closing(Scratch(folder)) as new:
+        whole = {"bs": BLOCK_BYTES, "size": CHECKPOINT_BYTES, "create_on_open": 1}
+        theirs = fio_gbs(new, "write", end_fsync=1, **whole)
+    with closing(Scratch(folder)) as new:
+        yield "checkpoint", theirs, CHECKPOINT_BYTES / new.checkpoint_s(CHECKPOINT_BYTES) / 1e9
 
 
 def main(folder="."):
     pairs, began_s, turn_s = defaultdict(list), perf_counter(), 0.0
-    while perf_counter() - began_s + turn_s < LIMIT_S:
-        turn_began_s = perf_counter()
-        ours, sizes = jido_gbs(folder)
-        for name, theirs in fio_gbs(folder, *sizes).items():
-            pairs[name].append((ours[name], theirs))
-        turn_s = perf_counter() - turn_began_s
+    with closing(Scratch(folder)) as scratch:
+        scratch.bypass_cache()
+        scratch.lay_out(FILE_BYTES, 2 * PASS_S)
+        while perf_counter() - began_s + turn_s < LIMIT_S:
+            turn_began_s = perf_counter()
+            for name, theirs, ours in turn(folder, scratch):
+                pairs[name].append((ours, theirs))
+            turn_s = perf_counter() - turn_began_s
     for name, own in pairs.items():
         ratios = sorted(a / b for a, b in own)
         print(

@@ -43,6 +43,8 @@ def turn(folder, scratch):
     theirs = fio_gbs(scratch, "randread", direct=1, norandommap=1, randrepeat=0, **small)
     yield "random_read", theirs, PAGE_BYTES / scratch.random_read_s(PASS_S) / 1e9
     with closing(Scratch(folder)) as new:
+        new.checkpoint_s(CHECKPOINT_BYTES)  # So that both tools get pages that were just freed.
+    with closing(Scratch(folder)) as new:
         whole = {"bs": BLOCK_BYTES, "size": CHECKPOINT_BYTES, "create_on_open": 1}
         theirs = fio_gbs(new, "write", end_fsync=1, **whole)
     with closing(Scratch(folder)) as new:

@@ -221,8 +221,13 @@ def _recorded_causes(node: Digest, shortfalls: Sequence[SlowDevice]) -> list[str
         devices = [device for _, device in pairs if device not in (None, "cpu")]
         said.append(CAUSES[cause] + (f" ({devices_text(devices)})" if devices else ""))
     # One GPU's cause must not seem to explain another's.
-    if said and (rest := sorted(filter(None, slow.keys() - {device for _, device in found}))):
-        said.append(f"none shows for {devices_text(rest)}")
+    unexplained = slow.keys() - {device for _, device in found}
+    rest = [devices_text(sorted(filter(None, unexplained)))] if any(unexplained) else []
+    rest += (
+        dict.fromkeys(f"its {each.section}" for each in slow[None]) if None in unexplained else ()
+    )
+    if said and rest:
+        said.append(f"none shows for {' or '.join(rest)}")
     return said
 
 

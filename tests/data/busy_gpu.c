@@ -265,10 +265,10 @@ nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t g, nvmlComputeMode_t *out) {
     return 0;
 }
 nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t g, nvmlClockType_t type, unsigned *out) {
-    *out = type == NVML_CLOCK_MEM ? g->memory_clock : now() > shared()->busy_until + 1 ? 345 : is_capped() ? 1545 : 1980;
+    *out = type == NVML_CLOCK_MEM ? g->memory_clock : noted("clock_mhz", g) ? noted("clock_mhz", g) : now() > shared()->busy_until + 1 ? 345 : is_capped() ? 1545 : 1980;
     return 0;
 }
-NUMBER(nvmlDeviceGetPowerUsage, "draw", busy() ? 600000 : 70000)
+NUMBER(nvmlDeviceGetPowerUsage, "draw", noted("power_w", g) * 1000 ?: busy() ? 600000 : 70000)
 nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t g, unsigned long long *out) {
     static double tick_s, joules;
     if (now() >= tick_s + NVML_TICK_S) {
@@ -278,7 +278,7 @@ nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t g, unsigned long l
     *out = 1000 * joules;
     return 0;
 }
-nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t g, nvmlTemperatureSensors_t sensor, unsigned *out) { *out = 61; return 0; }
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t g, nvmlTemperatureSensors_t sensor, unsigned *out) { *out = noted("temperature_c", g) ?: 61; return 0; }
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t g, nvmlUtilization_t *out) { out->gpu = busy() * 100; return 0; }
 nvmlReturn_t nvmlDeviceGetCurrentClocksThrottleReasons(nvmlDevice_t g, unsigned long long *out) {
     *out = setting("STANDIN_REASONS") | noted("reasons", g);

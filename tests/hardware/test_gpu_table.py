@@ -48,7 +48,7 @@ def test_a_row_is_whole_and_no_other_claims_its_name(key):
     assert DATA_SHEET - set(row) == UNPUBLISHED.get(name, set())
     peaks, healthy = row.get("tflops", {}), row.get("healthy", {})
     assert set(row.get("doubled", ())) <= set(peaks) <= {each.family for each in DTYPES.values()}
-    assert set(healthy) <= {"bf16", "fp8", "load", "copy", "peer", "one_link"}
+    assert set(healthy) <= {"bf16", "fp8", "load", "train", "copy", "peer", "one_link"}
     assert all(healthy[dtype] < peaks[dtype] for dtype in healthy.keys() & peaks.keys())
     assert healthy.get("load", 0) <= healthy.get("bf16", 0)
     assert healthy.get("copy", 0) < gpu_limits.ceiling_gbs(gpu(name))

@@ -95,6 +95,10 @@ def model_rates_of(case: Case, seconds: float) -> list[Metric]:
         return [first, per_s] if "prompt_tokens" in case.params else [first]
     if case.op == "generate":
         return [rate("generation_tokens_per_s", "tokens/s", "batch")]
+    if case.op == "train":
+        samples = [rate("samples_per_s", "samples/s", "batch")] * ("batch" in case.params)
+        tokens = [rate("tokens_per_s", "tokens/s", "batch", "sequence_length")]
+        return [*samples, *tokens * ("sequence_length" in case.params), rate("steps_per_s", "1/s")]
     if case.op != "infer":
         return []
     if "streams" in case.params and case.timing:
@@ -114,13 +118,14 @@ def metrics_of(case: Case, seconds: float) -> list[Metric]:
     if case.is_kernel and (work := work_of(case)):
         gbs = work.bytes_moved / seconds / 1e9
         return [Metric(name="operand_bandwidth", value=gbs, unit="GB/s", higher_is_better=True)]
-    return model_rates_of(case, seconds) if "model" in case.params else bandwidths_of(case, seconds)
+    of_model = "model" in case.params or case.op == "train"
+    return model_rates_of(case, seconds) if of_model else bandwidths_of(case, seconds)
 
 
 def throughput(case: Case) -> float | None:
     """Samples a second. A model without a batch has one sample in a call."""
     rates = {each.name: each.value for each in case.metrics}
-    return rates.get("samples_per_s") or rates.get("inferences_per_s")
+    return rates.get("samples_per_s") or rates.get("inferences_per_s") or rates.get("steps_per_s")
 
 
 def headline(case: Case) -> tuple[float, str] | None:

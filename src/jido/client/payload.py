@@ -62,6 +62,8 @@ def scrub_result(document: dict[str, Any], result: Result) -> dict[str, Any]:
         if case.get("kernels") and (case.get("mode") == "custom" or not case.get("built_in")):
             case["kernels"] = []
     if result.qualification:
+        if result.qualification.options.storage:
+            clean["qualification"]["options"]["storage"] = HIDDEN
         _retell(clean["qualification"], Result.model_validate(clean))
     return clean
 

@@ -45,7 +45,9 @@ _KNOWN = {
     "corruption": f"{_NUMBER} of {_NUMBER} (?:words of memory did not hold what was written"
     "|products differed from the first)|the same call gave two answers"
     f"|{_NUMBER} of the product's {_NUMBER} blocks are further from the right answer"
+    f"|{_NUMBER} of {_NUMBER} pages did not hold what was written"
     "|the buffer does not hold what was written",
+    "no_room": "the folder has too little room",
     "skips_work": f"{_NUMBER} (?:TFLOPS|GB/s) is beyond this (?:CPU|device) "
     rf"\(at most {_NUMBER}\)|it reuses earlier work|it overwrote its operand"
     f"|it launched nothing on the GPU in {_NUMBER} of {_NUMBER} calls"

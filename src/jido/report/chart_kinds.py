@@ -24,7 +24,11 @@ KINDS = {
     "size": Kind(lambda result, _: charts.speed_against_size(result), 4, "two GGUF models"),
     "trade-off": Kind(lambda result, _: charts.trade_off(result), 1, "a result of jido tune"),
     "thermal": Kind(
-        lambda result, _: charts.traces(result.qualification) if result.qualification else (),
+        lambda result, _: (
+            charts.traces(result.qualification, result.machine.devices)
+            if result.qualification
+            else ()
+        ),
         3,
         "a qualification of NVIDIA GPUs",
     ),

@@ -13,6 +13,7 @@ from jido.analysis.sweeps import Sweep, sweeps
 from jido.hardware.telemetry import HARDWARE_SLOWDOWN, THERMAL_SLOWDOWN
 from jido.report import scorecard, units, view
 from jido.report.chart import MAX_SERIES, Axis, Bar, Bars, Histogram, Plot, Point, Series
+from jido.schema.device import Device
 from jido.schema.qualification import Qualification
 from jido.schema.result import Case, Result
 from jido.schema.tuning import Candidate
@@ -280,7 +281,7 @@ def trade_off(result: Result) -> Iterator[Plot]:
     yield _capped(Plot("Throughput against latency", x, y, series, caption))
 
 
-def traces(qualification: Qualification) -> Iterator[Plot]:
+def traces(qualification: Qualification, devices: Sequence[Device] = ()) -> Iterator[Plot]:
     soaks = (step for step in qualification.steps if step.benchmark == "soak")
     band = next(
         ((s.began_s, s.ended_s) for s in soaks if s.began_s is not None and s.ended_s), None
@@ -302,7 +303,21 @@ def traces(qualification: Qualification) -> Iterator[Plot]:
             caption = f"Held down by heat or by the hardware: {scorecard.devices_text(slowed)}."
         if series:
             y = Axis(unit, from_zero=field != "temperature_c")
-            yield _capped(Plot(title, Axis("seconds"), y, series, caption, band=band))
+            plot = _capped(Plot(title, Axis("seconds"), y, series, caption, band=band))
+            limits = {d.power_limit_w for d in devices if d.id in qualification.devices}
+            times = [point.x for each in series for point in each.points]
+            lines = [
+                Series(
+                    f"limit, {w:.0f} W",
+                    [Point(min(times), w), Point(max(times), w)],
+                    0,
+                    "line",
+                    faint=True,
+                )
+                for w in sorted(filter(None, limits))
+                if field == "power_w" and times
+            ]
+            yield replace(plot, series=[*plot.series, *lines])
 
 
 def _thinned(times: Sequence[float], values: Sequence[float | None]) -> list[Point]:

@@ -24,7 +24,7 @@ from jido.schema.result import Case, Result
 PEAK_FIELDS = ("peak_tflops", "peak_tflops_source", "peak_bandwidth_gbs", "peak_bandwidth_source")
 
 _KERNEL_ID = re.compile(r"(?P<op>\w+)\.v\d+/(?P<shape>\d[\dx]*)/(?:\w+=[^/]*/)*(?P<dtype>\w+)/")
-_UNTIMED_OPS = ("memory_test",)
+_UNTIMED_OPS = ("memory_test", "gradients")
 _MEASURING = {each.name for each in BENCHMARKS}
 _ROUNDING = 1e-3
 """The time of each pass is stored to four digits."""
@@ -59,7 +59,7 @@ def correct_facts(result: Result) -> None:
 def _correct_case(case: Case, result: Result) -> None:
     if case.is_kernel and (named := _KERNEL_ID.match(case.case_id)):
         case.op, case.shape, case.dtype = named["op"], named["shape"], named["dtype"]
-    if not has_own_operation(case, result):
+    if not (has_own_operation(case, result) or (case.op == "train" and not case.is_kernel)):
         case.work = None
     untimed = result.settings.check_only or case.op in _UNTIMED_OPS
     if case.status == "ok" and not (case.timing or untimed):

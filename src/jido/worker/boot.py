@@ -25,6 +25,7 @@ _SERVERS = {
     "models": "jido.worker.model_server:ModelServer",
     "reference": "jido.worker.reference:ReferenceServer",
     "runbook": "jido.worker.runbook.server:RunbookServer",
+    "storage": "jido.worker.runbook.storage:StorageServer",
 }
 
 if __name__ == "__main__":

@@ -44,6 +44,7 @@ def document(
         last = visits[-1].result
         host = f", host {last.machine.host_id[:8]}" if last.machine.host_id else ""
         title = scorecard.subject(last) + ("" if name else f", {parts.identity(last)}{host}")
+        title = f"{last.node}: {title}" if last.node and not name else title
         table = _visits(shown, found, [link(visit.result) if link else None for visit in visits])
         blocks = [*_answer(own, found), *_latest(shown[-1], found[-1]), table, *trends]
         sections.append(Section(title, blocks))

@@ -9,9 +9,10 @@ from functools import cache
 import numpy as np
 
 from jido.ops import OPERATIONS, Problem
+from tests.support.recorded_node import training_s
 from tests.support.rigs import H100, MEASUREMENTS
-from tests.support.standin_node import BUFFERS
 
+BUFFERS = {"copy": 2, "read": 1, "write": 1, "triad": 3}
 GPU_SPREAD, REQUEST_NOISE = 0.02, 0.01
 # The power cap takes hold within a second or two. Heat then costs a little more, over a minute.
 CAP_S, HEAT_S, HEAT_LOSS = 1.0, 30.0, 0.03
@@ -76,6 +77,10 @@ class MeasuredTimes:
 
     def call_s(self, gpu, kind, fields, ranks):
         noise = self.rng.gauss(1, REQUEST_NOISE)
+        if kind.startswith("train"):  # Only an H100's was measured.
+            load = ("matmul", [8192] * 3, "bf16", {})
+            scale = 1 if "H100" in self.model.name else self._kernel_s(*load) / 1.6e-3
+            return noise * scale * training_s(kind, fields) / self.luck[gpu]
         if "problem" in fields:
             return noise * self._kernel_s(*fields["problem"]) / self.luck[gpu]
         size, (memory, links) = fields["size_bytes"], self.model.copy_scale
@@ -133,11 +138,10 @@ class MeasuredTimes:
 
 
 def build(node, name, gpus=8, seed=0):
-    """Every GPU is held by its power cap, as a busy one is."""
+    """Its telemetry is the recorded H100's, whatever the model."""
     model = MODELS[name]
     node.build(gpus, model.row).times = MeasuredTimes(model, seed)
     for gpu in range(gpus):
         node.note("nvlinks", gpu, model.nvlinks)
         node.note("max_generation", gpu, model.generation)
-        node.note("reasons", gpu, 0x4)
     return node

@@ -118,7 +118,8 @@ def metrics_of(case: Case, seconds: float) -> list[Metric]:
     if case.is_kernel and (work := work_of(case)):
         gbs = work.bytes_moved / seconds / 1e9
         return [Metric(name="operand_bandwidth", value=gbs, unit="GB/s", higher_is_better=True)]
-    return model_rates_of(case, seconds) if "model" in case.params else bandwidths_of(case, seconds)
+    of_model = "model" in case.params or case.op == "train"
+    return model_rates_of(case, seconds) if of_model else bandwidths_of(case, seconds)
 
 
 def throughput(case: Case) -> float | None:

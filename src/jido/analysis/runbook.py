@@ -13,6 +13,15 @@ from jido.schema.device import Device
 from jido.schema.qualification import Section
 from jido.schema.result import Case, Result
 
+DECODER = (4, 2048, 16, 2048)
+"""The training step's batch, length, layers and width: 1.2 billion parameters."""
+
+
+def decoder_flops(length: int, layers: int, width: int) -> int:
+    """For each token, as `jido model --train` counts them. A block has 16 x width x width weights,
+    and so has the output's projection."""
+    return 6 * 16 * (layers + 1) * width**2 + 12 * layers * width * length
+
 
 @dataclass(frozen=True)
 class Benchmark:
@@ -26,6 +35,8 @@ class Benchmark:
     """Each device alone; each with the others in turn; or all at once."""
     expected_range: Callable[[Device, int], expected.Range | None] = lambda gpu, gpus: None
     """For one GPU among so many. Without one, a GPU is held only against those beside it."""
+    ranged_shape: tuple[int, ...] | None = None
+    """The only shape for which that range holds, if it depends on one."""
     uneven: bool = False
     """Healthy GPUs of one node differ widely in it."""
     link: Literal["host", "peer"] | None = None
@@ -50,6 +61,35 @@ def _load_range(gpu: Device, gpus: int) -> expected.Range | None:
     return expected.load_range(gpu)
 
 
+def _host_range(gpu: Device, gpus: int) -> expected.Range | None:
+    return expected.host_range(gpu)
+
+
+def _copy_range(gpu: Device, gpus: int) -> expected.Range | None:
+    return expected.copy_range(gpu)
+
+
+def _quick_load_range(gpu: Device, gpus: int) -> expected.Range | None:
+    """A quick check has no other matmul, so a model without a figure for the load is held to
+    three quarters of the marks for its best shape."""
+    best = expected.matmul_range(gpu, "bf16")
+    loosely = best and expected.Range(0.75 * best.warn_below, best.basis, 0.75 * best.fail_below)
+    return expected.load_range(gpu) or loosely
+
+
+def _training_range(gpu: Device, gpus: int) -> expected.Range | None:
+    """It only warns, since another release of PyTorch has other kernels."""
+    if not (tokens := expected.model_facts(gpu).get("healthy", {}).get("train")):
+        return None
+    tflops = tokens * decoder_flops(*DECODER[1:]) / 1e12
+    basis = f"{tflops:.0f} TFLOPS, or {tokens:,} tokens a second, on a healthy one"
+    return expected.Range(0.88 * tflops, basis)
+
+
+def _storage(how: str, description: str) -> Benchmark:
+    return Benchmark("storage", "storage", f"storage_{how}", description, {"how": how}, "all")
+
+
 _fixed = partial(Benchmark, "compute", "fixed")
 _stream = partial(Benchmark, "memory", "stream")
 # Copies that leave a GPU also depend on where in the host it sits.
@@ -57,6 +97,11 @@ _host = partial(Benchmark, "memory", "host_copy", link="host", uneven=True)
 _peer = partial(Benchmark, "memory", "peer_copy", scope="pairs", link="peer", uneven=True)
 _interconnect = partial(Benchmark, "interconnect", scope="all")
 _collective = partial(_interconnect, "collective")
+# They have names of their own, so that no score, ranking or comparison takes one for the full test.
+_quick = partial(Benchmark, "quick", scope="all")
+_quick_host = partial(
+    _quick, "host_copy", scope="each", expected_range=_host_range, link="host", uneven=True
+)
 
 _MATMUL = {"op": "matmul", "params": {}}
 _CONV2D = {"op": "conv2d", "params": {}}
@@ -93,7 +138,7 @@ BENCHMARKS = (
     _stream(
         "copy",
         "A copy within the device, bytes read plus written",
-        expected_range=lambda gpu, _: expected.copy_range(gpu),
+        expected_range=_copy_range,
         term="bw",
     ),
     _stream("read", "Reading alone"),
@@ -103,13 +148,13 @@ BENCHMARKS = (
         "host_to_device",
         "From pinned host memory",
         {"there": True, "back": False},
-        expected_range=lambda gpu, _: expected.host_range(gpu),
+        expected_range=_host_range,
     ),
     _host(
         "device_to_host",
         "Back to it",
         {"there": False, "back": True},
-        expected_range=lambda gpu, _: expected.host_range(gpu),
+        expected_range=_host_range,
     ),
     _host("host_both_ways", "Both at once, summed", {"there": True, "back": True}),
     Benchmark(
@@ -142,6 +187,47 @@ BENCHMARKS = (
     _collective("broadcast", "Broadcast"),
     _collective("all_to_all", "All-to-all"),
     _collective("send_recv", "Send and receive round a ring"),
+    Benchmark(
+        "training",
+        "gradients",
+        "train_gradients",
+        "A decoder's gradients, which must repeat, and be the same on identical GPUs",
+        scope="all",
+    ),
+    Benchmark(
+        "training",
+        "train_alone",
+        "train_alone",
+        "Its whole training step, on each device alone",
+        expected_range=_training_range,
+        ranged_shape=DECODER,
+    ),
+    Benchmark(
+        "training",
+        "train_together",
+        "train_together",
+        "The same on all devices, with gradients exchanged",
+        scope="all",
+    ),
+    _storage("write", "With --storage: large writes past the page cache, in eight streams"),
+    _storage("read", "Large reads of the same file"),
+    _storage("random_read", "Reads of 4 KiB from anywhere in it, one at a time"),
+    _storage("checkpoint", "Writing a new file through the page cache, and syncing it"),
+    _quick(
+        "soak",
+        "quick_load",
+        "With --quick, in place of the others: a checked load on all devices at once",
+        expected_range=_quick_load_range,
+    ),
+    _quick("copies", "quick_copy", "A copy within each device", expected_range=_copy_range),
+    _quick_host("quick_to_device", "From pinned host memory", {"there": True, "back": False}),
+    _quick_host("quick_to_host", "Back to it", {"there": False, "back": True}),
+    _quick(
+        "all_reduce_large",
+        "quick_all_reduce",
+        "All-reduce of one large message",
+        expected_range=expected.all_reduce_range,
+    ),
 )
 
 

@@ -73,6 +73,8 @@ def scrub_result(document: dict[str, Any], result: Result) -> dict[str, Any]:
         for row, read in zip(clean["profile"]["operators"], result.profile.operators, strict=True):
             row.update(op=public_name(read), layers=[])
     if result.qualification:
+        if result.qualification.options.storage:
+            clean["qualification"]["options"]["storage"] = HIDDEN
         _retell(clean["qualification"], Result.model_validate(clean))
     return clean
 

@@ -26,7 +26,11 @@ KINDS = {
     "trade-off": Kind(lambda result, _: charts.trade_off(result), 1, "a result of jido tune"),
     "latency": Kind(lambda result, _: latency_charts(result), 2, "two levels of jido load"),
     "thermal": Kind(
-        lambda result, _: charts.traces(result.qualification) if result.qualification else (),
+        lambda result, _: (
+            charts.traces(result.qualification, result.machine.devices)
+            if result.qualification
+            else ()
+        ),
         3,
         "a qualification of NVIDIA GPUs",
     ),

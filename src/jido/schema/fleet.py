@@ -8,6 +8,8 @@ ROSTER_FILE = "_fleet.json"
 BETWEEN_FILE = "_between-nodes.json"
 """An ordinary result too. Its cases name nodes by their place in `Roster.between`."""
 
+LINK_CAUSE = "its network link"
+
 NodeState = Literal["waiting", "running", "done", "lost", "cancelled"]
 
 
@@ -72,6 +74,7 @@ class Outlier(Record):
     faults: list[str] = []
     """What failed there."""
     cause: str | None = None
+    """Every likely cause, with its devices, joined by semicolons."""
 
 
 class Variant(Record):

@@ -10,7 +10,17 @@ from jido.schema.record import Record
 
 RUNBOOK_VERSION = 1
 
-Section = Literal["pre-flight", "compute", "memory", "interconnect", "thermal", "post-flight"]
+Section = Literal[
+    "pre-flight",
+    "compute",
+    "memory",
+    "interconnect",
+    "thermal",
+    "training",
+    "storage",
+    "quick",
+    "post-flight",
+]
 Grade = Literal["Premium", "Standard", "Below", "incomplete"]
 Outcome = Literal["pass", "warn", "fail", "not_checked"]
 
@@ -28,6 +38,14 @@ class RunbookOptions(Record):
     soak_s: float | None = None
     timeout_s: float | None = None
     cross_check: bool = True
+    quick: bool = False
+    """A check of half a minute, which is no qualification, and has no grade."""
+    storage: str | None = None
+    """The folder whose storage is measured. An upload hides it."""
+
+    @property
+    def needs_pytorch(self) -> bool:
+        return self.sections != ["storage"]
 
 
 class Conditions(Record):
@@ -45,7 +63,7 @@ class Conditions(Record):
 
 
 class Integrity(Record):
-    """What a load or the memory test found of silent corruption on one device."""
+    """What a load, the memory test or the gradients showed of silent corruption on one device."""
 
     compared: int
     """Products held against the first one, or 8-byte words against what was written."""
@@ -54,6 +72,14 @@ class Integrity(Record):
     """Bit for bit. Otherwise the kernel does not repeat itself, and rounding was allowed for."""
     covered_bytes: int | None = None
     """How much memory the memory test took."""
+    digest: str | None = None
+    """Of the training step's gradients. Identical GPUs with the same software have one."""
+
+
+class Storage(Record):
+    file_system: str | None = None
+    direct: bool | None = None
+    """Whether reads and writes went past the page cache."""
 
 
 class Step(Record):
@@ -137,7 +163,7 @@ class Finding(Record):
     message: str
     cause: str | None = None
     """power_cap, heat, hardware_slowdown, clock_setting, narrow_link, slow_link, dead_link,
-    other_tenant or set_up."""
+    other_tenant or set_up. The first, where the message names several."""
 
 
 class Health(Record):
@@ -196,6 +222,7 @@ class Qualification(Record):
     xid_sources: list[str] = []
     set_up: dict[str, bool] = {}
     """Problems of the machine's set-up that stopped NCCL, and whether each was worked around."""
+    storage: Storage | None = None
     searches: list[Search] = []
     cross_checks: list[CrossCheck] = []
     traces: list[Trace] = Field(default=[], repr=False)

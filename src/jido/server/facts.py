@@ -23,7 +23,7 @@ from jido.schema.result import Case, Result
 PEAK_FIELDS = ("peak_tflops", "peak_tflops_source", "peak_bandwidth_gbs", "peak_bandwidth_source")
 
 _KERNEL_ID = re.compile(r"(?P<op>\w+)\.v\d+/(?P<shape>\d[\dx]*)/(?:\w+=[^/]*/)*(?P<dtype>\w+)/")
-_UNTIMED_OPS = ("memory_test",)
+_UNTIMED_OPS = ("memory_test", "gradients")
 _MEASURING = {each.name for each in BENCHMARKS}
 _ROUNDING = 1e-3
 """The time of each pass is stored to four digits."""

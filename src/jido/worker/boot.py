@@ -26,6 +26,7 @@ _SERVERS = {
     "reference": "jido.worker.reference:ReferenceServer",
     "runbook": "jido.worker.runbook.server:RunbookServer",
     "training": "jido.worker.training_server:TrainingServer",
+    "storage": "jido.worker.runbook.storage:StorageServer",
 }
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What only a GPU would be given, checked on the CPU's kernels."""
 
 import os
+import runpy
 import subprocess
 import sys
 import weakref
@@ -9,12 +10,14 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import onnxruntime
+import pynvml
 import pytest
 import torch
 
 from jido.backends import pytorch, torch_device
-from jido.backends.adapter import Accelerator, NoDevice, Target
+from jido.backends.adapter import Accelerator, Declined, NoDevice, Target
 from jido.backends.onnx_graphs import make_model
+from jido.backends.onnxruntime import _require_tensorrt
 from jido.dtypes import native_on_gpu
 from jido.ops import OPERATIONS, Problem, formulated
 from jido.ops.check import judge
@@ -227,3 +230,21 @@ def test_vllm_gets_the_number_of_its_gpu_before_it_is_imported(given, wanted, li
     }
     said = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
     assert said.strip() == wanted
+
+
+def test_a_listed_tensorrt_provider_declines_without_its_library(tmp_path, monkeypatch):
+    (tmp_path / "capi").mkdir()
+    provider = tmp_path / "capi" / "libonnxruntime_providers_tensorrt.so"
+    provider.write_bytes(b"\0libcudart.so.13\0libnvinfer.so.999\0")
+    monkeypatch.setattr(onnxruntime, "__file__", str(tmp_path / "__init__.py"))
+    with pytest.raises(Declined, match=r"needs libnvinfer\.so\.999, which is not installed"):
+        _require_tensorrt()
+
+
+@pytest.mark.parametrize("kept", ["Event", "Throttle"])
+def test_the_clocks_reasons_are_read_under_either_of_their_names(kept, monkeypatch):
+    for kind in ("Event", "Throttle"):
+        monkeypatch.delattr(pynvml, f"nvmlDeviceGetCurrentClocks{kind}Reasons")
+    name = f"nvmlDeviceGetCurrentClocks{kept}Reasons"
+    monkeypatch.setattr(pynvml, name, lambda gpu: 0x20, raising=False)
+    assert runpy.run_module("jido.hardware.probes.nvml_probe")["_QUERIES"]["reasons"](0) == 0x20

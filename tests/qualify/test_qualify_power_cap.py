@@ -57,16 +57,13 @@ def test_every_matmul_is_timed_rested_or_once_the_cap_has_settled(node):
 
 
 @slow
-def test_one_h100_is_planned_to_take_two_minutes_and_the_training_step(node):
+def test_one_h100_is_planned_to_take_two_minutes(node):
     node.build(1)
     job, real = make_job({}), recording()
     steps = [step for step in real.qualification.steps if step.began_s is not None]
     # Starting the worker, the checks of the node and saving.
     outside_s = real.duration_s - sum(step.ended_s - step.began_s for step in steps)
-    training = (s for s in job.result.qualification.steps if s.section == "training")
-    training_s = sum(map(job.planned_s, training))
-    assert job.left_s() - training_s + outside_s <= 120
-    assert training_s <= 9
+    assert job.left_s() + outside_s <= 120
 
     # With the recording's settings, the plan leaves its steps at least the time that they took.
     then = replace(job, scale=replace(job.scale, **RECORDED_SCALE))

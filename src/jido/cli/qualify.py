@@ -37,7 +37,8 @@ from jido.cli.options import CASE_FAILED, examples, gate_exit_code, many, scorin
 @click.option(
     "--soak",
     metavar="TIME",
-    help="How long to load all GPUs at once, such as 90, 10m or 2h, up to a week. Default: 30 s.",
+    help="How long to load all GPUs at once, such as 90, 10m or 2h, up to a week. Default: 30 s, "
+    "or 20 s on one GPU.",
 )
 @many(
     "--device",

@@ -112,7 +112,8 @@ def scale_for(placements: list[Placement]) -> Scale:
         preheat_s=5.0,
         heat_s=0.8,
         measure_s=0.5,
-        soak_s=30.0,
+        # A lone GPU is still hot from its own steps. Several have cooled, and must heat their case.
+        soak_s=30.0 if len(placements) > 1 else 20.0,
         memory_test_s=5.0,
         timeout_s=120.0,
         fixed={

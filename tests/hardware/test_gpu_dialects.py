@@ -28,7 +28,7 @@ from jido.wire import Message
 from jido.worker.kernels import KernelServer
 from jido.worker.loaded import LoadedCase
 from jido.worker.reference import ReferenceServer
-from tests.support.rigs import H100
+from tests.support.rigs import H100, ROOT
 
 FLOAT = onnx.TensorProto.FLOAT
 
@@ -247,4 +247,5 @@ def test_the_clocks_reasons_are_read_under_either_of_their_names(kept, monkeypat
         monkeypatch.delattr(pynvml, f"nvmlDeviceGetCurrentClocks{kind}Reasons")
     name = f"nvmlDeviceGetCurrentClocks{kept}Reasons"
     monkeypatch.setattr(pynvml, name, lambda gpu: 0x20, raising=False)
-    assert runpy.run_module("jido.hardware.probes.nvml_probe")["_QUERIES"]["reasons"](0) == 0x20
+    probe = runpy.run_path(str(ROOT / "src/jido/hardware/probes/nvml_probe.py"))
+    assert probe["_QUERIES"]["reasons"](0) == 0x20

@@ -22,6 +22,8 @@ def _fault(port: NetworkPort, like: Sequence[NetworkPort], fastest: float) -> No
     rates = [each.rate_gbits or 0 for each in active(like)]
     full = rates.count(fastest)
     short = any(size / 2 < full < size <= len(like) for size in _FABRIC_SIZES)
+    # Storage never has as many ports as the fabric.
+    mixed = len(rates) >= max(2 * full, _FABRIC_SIZES[0]) and full
     beside = f"{full} ports like it run at {fastest:g} Gb/s"
     code, remedy = "port_down", "Check its cable, its transceiver and the switch's port"
     if port.state in ("init", "initializing", "armed"):
@@ -30,9 +32,9 @@ def _fault(port: NetworkPort, like: Sequence[NetworkPort], fastest: float) -> No
         what = "is recovering from errors on its link"
     elif port.state == "down" and short:
         what = f"is down, while {beside}"
-    elif port.physical_state == "polling" and full and port.errors.get("link_downed"):
+    elif port.physical_state == "polling" and port.errors.get("link_downed"):
         what = "has lost the link that it had"
-    elif port.state == "active" and short and (port.rate_gbits or fastest) < fastest:
+    elif port.state == "active" and (short or mixed) and (port.rate_gbits or fastest) < fastest:
         code, what = "slow_port", f"runs at {port.rate_gbits:g} Gb/s, while {beside}"
     else:
         return None
@@ -87,6 +89,8 @@ def coverage(network: Network, with_gpus: bool = False) -> tuple[list[str], list
     known = {
         "network ports": all(p.state for p in network.ports) and all(p.rate_gbits for p in up),
     }
+    if not up and sum(p.physical_state == "polling" for p in network.ports) >= _FABRIC_SIZES[0]:
+        known["network ports"] = False  # They may have no cables, or the whole fabric is down.
     if with_gpus and has_fabric(network):
         known["GPUDirect RDMA"] = network.gpudirect is not None
         if not network.needs_iommu:

@@ -117,3 +117,43 @@ def test_a_byte_order_mark_gives_the_encoding(folder, encoding):
 def test_blackwells_nvlink_counters():
     text = "GPU 0: NVIDIA B200 (UUID: GPU-1)\n Link 0: Link recovery failed events: 2\n"
     assert codes(inspect_text(text)) == ["link_errors"]
+
+
+def of_host(name):
+    lines = TEXT["pdsh-nccl-2hosts"].splitlines()
+    return "".join(f"{x.partition(':')[2]}\n" for x in lines if x.startswith(name))
+
+
+def best(found):
+    return round(max(each.value for each in found.measurements))
+
+
+@pytest.mark.parametrize(
+    "prompt", ["$ kubectl logs {}", "$ ssh root@{} ./all_reduce_perf", "me@{}:~$ ./all_reduce_perf"]
+)
+def test_a_terminal_that_visits_hosts_in_turn_is_judged_host_by_host(prompt):
+    text = "".join(f"{prompt.format(name)}\n{of_host(name)}" for name in ("gpu02", "gpu01"))
+    assert [(x.host, best(x)) for x in inspect_hosts(text)] == [("gpu02", 48), ("gpu01", 476)]
+
+
+def test_logs_of_two_hosts_in_a_row_give_the_slower_one():
+    found = inspect_text(of_host("gpu02").replace("rack7", "rack8") + of_host("gpu01"))
+    assert best(found) == 48
+    assert any("slowest, on rack8" in each.message for each in found.findings)
+
+
+def test_a_launchers_output_is_found_among_longer_ones_and_sshs_warnings():
+    warning = "Warning: Permanently added 'gpu01' (ED25519) to the list of known hosts.\n"
+    other = "$ cat notes\n" + "some words\n" * 100
+    found = inspect_hosts(warning + TEXT["pdsh-nccl-2hosts"] + other)
+    assert [(x.host, best(x)) for x in found] == [("gpu01", 476), ("gpu02", 48)]
+
+
+def test_rows_without_a_header_take_the_columns_of_their_own_command():
+    errors = "ecc.errors.uncorrected.volatile.total"
+    found = inspect_text(
+        f"index, name, temperature.gpu, {errors}\n0, NVIDIA H200, 40, 0\n"
+        f"$ nvidia-smi --query-gpu=index,name,{errors},temperature.gpu \\\n --format=csv,noheader\n"
+        "0, NVIDIA H200, 12, 41\n"
+    )
+    assert any("12 uncorrected" in each.message for each in found.findings)

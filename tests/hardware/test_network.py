@@ -60,11 +60,18 @@ def faults(scan):
         ([{}] * 7 + [DOWN], ["port_down"]),
         ([{}] * 7 + [SLOW], ["slow_port"]),
         ([{}, DOWN | {"counters/link_downed": 1}], ["port_down"]),
+        ([DOWN | {"counters/link_downed": 1}] * 8, ["port_down"] * 8),
+        ([{}] * 2 + [SLOW] * 6, ["slow_port"] * 6),
+        ([{}, SLOW] * 4, ["slow_port"] * 4),
         ([{"state": "2: INIT"}], ["port_down"]),
     ],
 )
 def test_ports(folder, ports, expected):
     assert faults(scanned(folder, ports)) == expected
+
+
+def test_a_whole_fabric_without_links_is_not_passed(folder):
+    assert "network ports" in scanned(folder, [DOWN] * 8).environment.not_checked
 
 
 def test_the_set_up(folder):

@@ -96,3 +96,16 @@ def test_agreement_vouches_only_on_enough_real_samples():
     close = {"logits": 1.01 * LOGITS}
     assert standing(close, right, "int8", inputs="random") == "unchecked"
     assert standing(close, right, "int8", inputs="random", max_error=0.02) is None
+
+
+def test_rows_count_as_samples_where_no_batch_axis_is_known():
+    deviation = Deviation()
+    deviation.add({"logits": noisy(LOGITS - 100, 1)}, {"logits": LOGITS - 100})
+    assert deviation.loss().top1_agreement < 0.6
+
+
+def test_each_label_of_a_multi_label_classifier_must_stay():
+    pair = {"logits": LOGITS + 0.1}, {"logits": LOGITS}
+    deviation = Deviation(multi_label=True)
+    deviation.add(*pair, batch=200, fresh=200)
+    assert (loss_of(*pair).top1_agreement, deviation.loss().top1_agreement < 0.8) == (1, True)

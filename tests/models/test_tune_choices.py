@@ -56,3 +56,19 @@ def test_a_text_generator_is_tuned_within_limits_on_its_first_and_later_tokens(c
     result.settings.model.tune.max_ttft_s = choice["ttft_p99_s"] / 2
     assert audit(result).status == "mismatch"
     assert "--max-ttft and --max-tpot" in cli("tune", "llama", "--max-p99=1s", code=2).stderr
+
+
+def test_a_capture_that_fails_costs_no_other_setup(cli, folder, on_gpu):
+    (folder / "waits.py").write_text(
+        "import torch\n"
+        "class Model(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x) * x.abs().max().item()\n"
+        "def get_init_inputs(): return [8, 8]\n"
+        "def get_inputs(): return [torch.randn(1, 8)]\n"
+    )
+    options = ("--backend=pytorch", "--mode=eager,compiled+graph", "--dtype=fp32", "--batch=1")
+    cli("tune", "waits.py", *options, "-o", "t.json", env=on_gpu(frameworks=True))
+    result = jido.load("t.json")
+    assert (result.tuning.choice.mode, result.tuning.choice.confirmed) == ("eager", True)
+    assert "cannot be captured" in result.results[-1].reason

@@ -196,3 +196,20 @@ def test_the_first_token_has_its_own_limit():
     search = SetupSearch(engines.space, engines, Limits(1.0, 0.3), math.inf, lambda: math.inf)
     search.run()
     assert search.ranked()[0].batch == 24
+
+
+@pytest.mark.parametrize("fails", ["its check", "larger batches"])
+def test_a_graph_that_fails_late_gives_way_to_its_plain_form(fails):
+    engines = OnH100()
+    engines.space.families[:] = [
+        x for x in engines.space.families if x.who.backend == "pytorch" and not x.compiles
+    ]
+    probe = engines.probe
+    if fails == "its check":
+        engines.check = lambda setup: "graph" not in setup.family.techniques
+    else:
+        engines.probe = lambda setups, rounds: probe(
+            [x for x in setups if x.batch == 1 or "graph" not in x.family.techniques], rounds
+        )
+    choice = searched(engines, 0.01).ranked()[0]
+    assert (choice.family.name, choice.batch) == ("pytorch:channels_last fp16", 64)

@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 import jido
+from jido.analysis.comparison.profiles import is_pass
 from jido.client.payload import scrub_result
 from jido.report.document import Facts
 from jido.report.documents import machines, run
@@ -56,6 +57,15 @@ def test_an_idle_gpu_gets_a_graph_and_a_larger_batch_with_the_profiles_options()
     )
     assert found["Confirm the batch"][3:5] == ["--batch", "1,4"]
     assert all(words[-9:] == found["Confirm the modes"][-9:] for words in found.values())
+
+
+def test_sizes_are_kept_whatever_the_model_calls_them():
+    result = released("h100/resnet-profile")
+    result.settings.model.batch, result.settings.model.prompt_tokens = [16], [512]
+    for case in filter(is_pass, result.results):
+        case.params = {"model": "m", "batch_size": 16, "sequence_length": 512}
+    words = commands(result)["Confirm the modes"]
+    assert words[3:7] == ["--batch", "16", "--prompt-tokens", "512"]
 
 
 def test_a_training_step_is_confirmed_by_training():

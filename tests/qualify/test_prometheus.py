@@ -82,3 +82,12 @@ def test_the_textfile_is_replaced_whole_and_never_keeps_an_old_verdict(cli, fold
         "something else" in cli("report", "b.json", "--prometheus", "-o", "a.json", code=2).stderr
     )
     assert sorted(path.name for path in folder.iterdir()) == ["a.json", "jido.prom"]
+
+
+def test_a_damaged_result_in_a_folder_has_unknown_health(cli, folder):
+    (folder / "nodes").mkdir()
+    text = (DATA / "result-v1.json").read_text()
+    (folder / "nodes" / "a.json").write_text(text)
+    (folder / "nodes" / "b.json").write_text(text[:500])
+    lines = cli("report", "nodes", "--prometheus").stdout.splitlines()
+    assert 'jido_health{file="b.json",verdict="unknown"} 1' in lines

@@ -7,7 +7,7 @@ from jido.analysis.figures import figures_of
 from jido.errors import UsageError
 from jido.qualify.job import make_job
 from jido.server.audit import audit
-from tests.support.planted_faults import FAULTS, HEALTHY
+from tests.support.planted_faults import FAULTS, HEALTHY, planted
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +51,12 @@ def test_a_fault_gives_an_exit_code(node, words, code):
     (fault,) = (each for each in FAULTS if words in each.name)
     fault.plant(node.build(2))
     assert fault.is_found(node.qualify("--quick", code=code))
+
+
+def test_uncorrected_errors_from_before_the_check_stop_a_job(node):
+    planted(before={"ecc": 2})(node.build(2))
+    findings = node.qualify("--quick", code=2).qualification.health.findings
+    assert "old_ecc_errors" in {each.code for each in findings}
 
 
 @pytest.mark.parametrize("other", ["--require=standard", "--profile=h100-sxm", "--memory-only"])

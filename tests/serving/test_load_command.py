@@ -11,7 +11,7 @@ from jido.analysis.derive import derive
 from jido.analysis.figures import figures_of
 from jido.client.payload import payload
 from jido.fleet.assess import assess
-from jido.report import html, spreadsheet
+from jido.report import html, prometheus, spreadsheet
 from jido.report.documents import history, machines, run
 from jido.server.intake import take_in
 from jido.serving.address import read_address
@@ -75,6 +75,18 @@ def test_a_server_that_cannot_be_measured_is_explained(script, said, folder):
 def test_a_request_that_never_finishes_is_a_failure():
     load, _ = load_traps.run({"budget": "4s"}, fault="hang", every=20, from_open=2)
     assert set(load.points[0].failures) == {"unfinished"}
+
+
+def test_a_level_that_has_begun_to_fail_is_a_regression_and_is_not_ok():
+    results = []
+    for script in ({}, {"fault": "error", "from_open": 2}):
+        with scripted(**script) as url:
+            results.append(jido.load_test(url, **BRIEF | {"concurrency": [1, 8], "budget": "5s"}))
+    comparison = compare_results(*results, 0.05)
+    assert any("at 8 users" in each.reason for each in comparison.changed if each.regression)
+    assert stored_gate(comparison, strict=True).faults
+    lines = prometheus.of_results(results[1:]).splitlines()
+    assert [x[-1] for x in lines if x.startswith("jido_case_ok") and "users=8" in x] == ["0"]
 
 
 def test_a_model_that_cannot_repeat_a_code_is_unchecked():

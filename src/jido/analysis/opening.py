@@ -46,14 +46,19 @@ def result_in(document: Any, file: Path, samples: bool = True) -> Result:
     return store.from_document(document, file)
 
 
-def open_paths(paths: Iterable[str | os.PathLike[str]]) -> list[Result]:
+def open_paths(
+    paths: Iterable[str | os.PathLike[str]], unread: list[Path] | None = None
+) -> list[Result]:
     """The results in these files and under these folders, each file once, in the order given.
 
     A file that was named must open. One that was only found is passed over with a warning.
     """
     opened: dict[str, Result] = {}
     for path in map(Path, paths):
-        found = list(results_under(path)) if os.path.isdir(path) else [(path, open_result(path))]
+        is_folder = os.path.isdir(path)
+        found = (
+            list(results_under(path, unread=unread)) if is_folder else [(path, open_result(path))]
+        )
         if not found:
             raise JidoError(f"{path} holds no result. jido run -o FILE saves one.")
         for file, result in found:

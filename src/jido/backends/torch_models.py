@@ -106,6 +106,7 @@ def _of_transformers(file: ModelFile, dtype: Any) -> TorchModel:
         kind = _model_class(config, file.pooled, file.trust_remote_code)
         network = kind.from_pretrained(file.path, dtype=dtype, **where)
     facts: dict[str, Any] = {"usual": {}, "task": type(network).__name__}
+    facts["multi_label"] = getattr(config, "problem_type", None) == "multi_label_classification"
     facts["generates"] = bool(config.is_encoder_decoder and network.can_generate())
     facts["is_causal"] = file.loss == "next_token"
     inputs = list(_transformers_inputs(network, file, facts))

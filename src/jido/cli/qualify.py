@@ -63,6 +63,7 @@ def qualify(
     --quick it exits with 3 if health fails, and with 2 if a GPU is only a little slow.
     """
     from jido.analysis.comparison.gate import qualification_gate
+    from jido.analysis.health.verdict import is_fault
     from jido.analysis.runbook import BENCHMARKS
     from jido.cli.output import show
     from jido.qualify import steps
@@ -88,8 +89,7 @@ def qualify(
     faults, health = qualification_gate(result, require), result.qualified.health
     if result.qualified.options.quick and health:
         faults = [text for outcome, text in merged(health.findings) if outcome == "fail"]
-        # A job runs at its slowest GPU's pace. Other warnings, as of ECC being off, would stop
-        # every node of a cluster that is set up that way.
+        # A job runs at its slowest GPU's pace.
         slow = any(each.code in ("slow", "decay", "throttled") for each in health.findings)
-        code = code or (CASE_FAILED if slow else 0)
+        code = code or (CASE_FAILED if slow or any(map(is_fault, health.findings)) else 0)
     return gate_exit_code(faults) or code

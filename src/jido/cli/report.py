@@ -140,7 +140,7 @@ def report(
         return
     with _unknown_on_failure(textfile):
         with output.without_collecting():
-            results = open_paths(paths)
+            results = open_paths(paths, unread := list[Path]())
         for result in [result for result in results if result.qualification] or results[:1]:
             reassess(result, profile, reference)
         only = Filter({kind: words(values, f"--{kind}") for kind, values in filters.items()})
@@ -158,7 +158,7 @@ def report(
         documents = ",".join("".join(to_json(only.of(result))) for result in results)
         output.emit(documents if single else f"[{documents}]\n")
     elif prometheus:
-        _print_metrics(results, only, textfile)
+        _print_metrics(results, only, textfile, [x.name for x in unread if x.suffix == ".json"])
     elif csv:
         from jido.report.spreadsheet import of_results
 
@@ -195,16 +195,18 @@ def _unknown_on_failure(textfile: str | None) -> Iterator[None]:
         raise
 
 
-def _print_metrics(results: Sequence["Result"], only: "Filter", textfile: str | None) -> None:
+def _print_metrics(
+    results: Sequence["Result"], only: "Filter", textfile: str | None, unread: list[str]
+) -> None:
     from jido.cli import output
     from jido.report.prometheus import of_results
     from jido.schema import store
 
     if textfile is None:
-        output.emit(of_results(results, only))
+        output.emit(of_results(results, only, unread=unread))
     else:
         path = Path(os.path.realpath(textfile))
-        store.replace_file(path, [of_results(results, only, path.name)])
+        store.replace_file(path, [of_results(results, only, path.name, unread)])
 
 
 def _charts(

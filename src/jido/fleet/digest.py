@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -12,8 +12,10 @@ from typing import NamedTuple
 from jido.analysis import methods, undisturbed
 from jido.analysis.comparison.differences import facts_of
 from jido.analysis.disqualification import why_disqualified
+from jido.analysis.health.verdict import is_fault
 from jido.analysis.rates import headline
 from jido.analysis.runbook import benchmark_named
+from jido.network_faults import active
 from jido.ops import OPERATIONS
 from jido.report import scorecard, units, view
 from jido.report.documents.load import sentence
@@ -131,6 +133,10 @@ def digest(result: Result, path: Path, name: str, known: dict[MetricKey, MetricK
         by_device = [getattr(device, attribute) for device in machine.devices]
         if stated := [value for value in by_device if value is not None]:
             facts[fact] = str(min(stated))
+    if machine.network and machine.network.ports:
+        rates = Counter(port.rate_gbits for port in active(machine.network.ports))
+        counted = sorted(f"{count} at {rate or 0:g} Gb/s" for rate, count in rates.items())
+        facts["active network ports"] = ", ".join(counted) or "none"
     if qualification and (storage := qualification.storage):
         cached = ", through the page cache" if storage.direct is False else ""
         facts["file system"] = f"{storage.file_system or 'unknown'}{cached}"
@@ -172,6 +178,6 @@ def digest(result: Result, path: Path, name: str, known: dict[MetricKey, MetricK
         why = some((case.reason or case.status for case in result.results), 2) or "it has none"
         found.failures["every case"] = f"None of its cases ran: {why}"
     if qualification and qualification.health:
-        failing = [each for each in qualification.health.findings if each.outcome == "fail"]
+        failing = [x for x in qualification.health.findings if x.outcome == "fail" or is_fault(x)]
         found.failures.update({text: text for _, text in scorecard.merged(failing)})
     return found

@@ -258,6 +258,7 @@ class Original:
     ) -> list[Loss]:
         """An engine's losses over the batches up to this one, against each of those files."""
         order = {"number": number, "offer": outputs, "pooling": self.source.pooling}
+        order["multi_label"] = self.described.get("multi_label", False)
         return [Loss(**x) for x in self.ask_at(point, "judge", **order, against=against)["losses"]]
 
     def forget_answers(self, keep: Sequence[Params]) -> None:

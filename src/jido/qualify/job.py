@@ -104,7 +104,7 @@ def _storage_alone(options: RunbookOptions, found: Scan) -> RunbookOptions:
     plain = RunbookOptions(storage=options.storage, timeout_s=options.timeout_s)
     if options.storage and options == plain and not any(map(kind_of, found.machine.devices)):
         logging.getLogger("jido").warning("There is no GPU, so only the storage is measured.")
-    elif options != plain.model_copy(update={"sections": ["storage"]}):
+    elif options.sections != ["storage"] or options.device or options.expect:
         return options
     return plain.model_copy(update={"device": ["cpu"], "sections": ["storage"]})
 

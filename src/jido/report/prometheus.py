@@ -32,6 +32,7 @@ _HELP = {
     "gpu_peak_temperature_celsius": "The GPU's highest temperature in the run.",
     "gpu_peak_power_watts": "The GPU's highest power in the run.",
     "gpu_power_limit_watts": "The GPU's power limit.",
+    "load_capacity": "The most users, or requests a second, that a server took within its limits.",
     "cases": "How many cases have this status.",
     "case_ok": "1 if the case ran and counts as right.",
     "case_seconds": "The median time of one call.",
@@ -84,6 +85,9 @@ def _node_gauges(result: Result) -> Iterator[Gauge]:
 
 
 def _status(case: Case, result: Result) -> str:
+    points = zip(result.results, result.load.points, strict=False) if result.load else ()
+    if any(own.case_id == case.case_id and point.is_failing for own, point in points):
+        return "failing"
     return "disqualified" if why_disqualified(case, result) else case.status
 
 
@@ -111,6 +115,9 @@ def _result_gauges(result: Result, only: Filter) -> Iterator[Gauge]:
     yield Gauge("result_complete", result.complete)
     if result.qualification:
         yield from _node_gauges(result)
+    if (load := result.load) and result.complete:
+        level = load.capacity.level if load.capacity else 0
+        yield Gauge("load_capacity", level, {"footing": load.footing, "answers": load.answers})
     for status, count in Counter(_status(case, result) for case in result.results).items():
         yield Gauge("cases", count, {"status": status})
     for case in only.of(result).results:
@@ -124,6 +131,10 @@ def _identity(result: Result) -> tuple[str, str]:
         kind = "quick"
     elif qualification and qualification.options.sections:
         kind = "+".join(qualification.options.sections)
+    elif result.load:
+        kind = f"load {result.load.server.model or ''}".strip()
+        if not result.load.server.is_local:
+            return result.load.server.host, kind
     return result.node or (machine.host_id or machine.fingerprint)[:12], kind
 
 
@@ -143,10 +154,13 @@ def _text(gauges: Iterable[Gauge]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def of_results(results: Sequence[Result], only: Filter = EVERYTHING, file: str = "") -> str:
+def of_results(
+    results: Sequence[Result], only: Filter = EVERYTHING, file: str = "", unread: Sequence[str] = ()
+) -> str:
     """Each machine's newest result of each kind. `file` keeps two files' series apart."""
     newest = {_identity(each): each for each in sorted(results, key=lambda r: r.created_at)}
     gauges = [Gauge("result_readable", 1, {"file": file})]
+    gauges += (gauge for name in unread for gauge in _unknown(name))
     for (machine, kind), result in newest.items():
         gauges += (
             each._replace(labels={"machine": machine, "kind": kind, **each.labels})
@@ -155,7 +169,11 @@ def of_results(results: Sequence[Result], only: Filter = EVERYTHING, file: str =
     return _text(gauges)
 
 
+def _unknown(file: str) -> Iterator[Gauge]:
+    for each in (Gauge("result_readable", 0), *_verdict_gauges("unknown")):
+        yield each._replace(labels={"file": file, **each.labels})
+
+
 def of_nothing(file: str) -> str:
     """In place of results that cannot be read, so that an earlier verdict does not stand."""
-    gauges = (Gauge("result_readable", 0), *_verdict_gauges("unknown"))
-    return _text(each._replace(labels={"file": file, **each.labels}) for each in gauges)
+    return _text(_unknown(file))

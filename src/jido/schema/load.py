@@ -140,6 +140,11 @@ class LoadPoint(Record):
     """More requests are unlikely to change `within_limits`."""
 
     @property
+    def is_failing(self) -> bool:
+        """More of its requests failed than may miss the limits."""
+        return self.failed > 0.05 * self.requests
+
+    @property
     def level(self) -> float:
         return self.concurrency or self.rate or 0
 

@@ -49,6 +49,7 @@ class IdlePace:
 def short_name(model: str) -> str:
     """Some servers name a model by its path."""
     is_path = model.startswith(("/", ".", "~")) or "\\" in model or model.lower().endswith(".gguf")
+    is_path |= model.count("/") > 1  # A name on a hub has one.
     return cut(PureWindowsPath(model).name if is_path else model, 200)
 
 

@@ -54,10 +54,10 @@ class Loss:
 class Deviation:
     """Takes batch after batch. Padding counts for nothing."""
 
-    def __init__(self, pooling: str | None = None) -> None:
+    def __init__(self, pooling: str | None = None, multi_label: bool = False) -> None:
         self.samples = 0
         self.fault: str | None = None
-        self._pooling, self._max_abs = pooling, 0.0
+        self._pooling, self._multi_label, self._max_abs = pooling, multi_label, 0.0
         self._squares: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._tasks: dict[str, TaskMeasures] = {}
 
@@ -90,8 +90,10 @@ class Deviation:
             self._squares[name][0] += off.error**2
             self._squares[name][1] += off.size**2
             self._max_abs = max(self._max_abs, off.max_abs)
-            if by_sample:
-                task = self._tasks.setdefault(name, TaskMeasures(name, self._pooling))
+            if by_sample or (batch is None and right.ndim == 2):  # Its rows may be samples.
+                task = self._tasks.setdefault(
+                    name, TaskMeasures(name, self._pooling, self._multi_label)
+                )
                 task.add(pair[0], pair[1], real, right.dtype.kind != "f")
 
     def loss(self) -> Loss:

@@ -221,10 +221,11 @@ class ModelWorkload:
         offer: Handle,
         against: Sequence[str | None],
         pooling: str | None,
+        multi_label: bool,
     ) -> Fields:
         """Add an engine's outputs for that batch to its losses `against` each file's answers."""
         if number == 0:
-            self._deviations = [Deviation(pooling) for _ in against]
+            self._deviations = [Deviation(pooling, multi_label) for _ in against]
         (count, size), outputs = self._count(point), taken(offer)
         mask, batch = (
             padding_mask(self._trimmed(point, number)),

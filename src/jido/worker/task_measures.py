@@ -31,6 +31,8 @@ class TaskMeasures:
 
     name: str
     pooling: str | None
+    multi_label: bool
+    """Each of its logits is a yes or no of its own."""
     cosines: list[float] = field(default_factory=list)
     _leads: list[Array] = field(default_factory=list)
     _losses: list[Array] = field(default_factory=list)
@@ -45,6 +47,9 @@ class TaskMeasures:
             self._note(np.zeros(1), differ if real is None else differ[real])
         elif right.size == len(right) and real is None:
             self._add_scores(found.ravel(), right.ravel())
+        elif self.multi_label and classes and right.ndim == 2:
+            changed = np.where((found > 0) == (right > 0), 0, abs(right))
+            self._note(abs(right).min(1), changed.max(1))
         elif right.shape[-1] > 1 and right.size:
             if classes or either:
                 self._add_classes(found, right, real)

@@ -27,8 +27,7 @@ def compare_load_tests(a: Result, b: Result, threshold: float) -> Comparison:
     )
     if asked[0].workload != asked[1].workload:
         return found
-    if b.load.answers == "wrong":
-        found.changed = list(_gone_wrong(b))
+    found.changed = list(_gone_wrong(a.load, b))
     pairs = list(_pairs(a.load, b.load))
     found.cases = [_compared(*pair, threshold, len(pairs)) for pair in pairs]
     found.resolution = resolution_of(found.cases)
@@ -42,12 +41,19 @@ def _same_server(a: LoadTest, b: LoadTest) -> bool:
     return len(hosts) == 1 and a.server.host != "removed"
 
 
-def _gone_wrong(result: Result) -> Iterator[Unpaired]:
-    for case in filter(lambda case: case.failed, result.results):
+def _gone_wrong(before: LoadTest, result: Result) -> Iterator[Unpaired]:
+    """The levels with wrong answers, and those whose requests fail where they did not before."""
+    assert result.load
+    sound = {(x.concurrency, x.rate) for x in before.points if x.requests and not x.is_failing}
+    for case, point in zip(result.results, result.load.points, strict=False):
         named = case.model_dump(include={"case_id", "op", "shape", "dtype", "backend", "reason"})
-        yield Unpaired(
-            **named, status_a=None, status_b=case.status, regression=True, disqualified="B"
-        )
+        if case.failed:
+            yield Unpaired(
+                **named, status_a=None, status_b=case.status, regression=True, disqualified="B"
+            )
+        elif point.is_failing and (point.concurrency, point.rate) in sound:
+            named["reason"] = f"at {point.name}, {point.failed} of {point.requests} requests failed"
+            yield Unpaired(**named, status_a="ok", status_b="crashed", regression=True)
 
 
 def _pairs(a: LoadTest, b: LoadTest) -> Iterator[tuple[str, LoadPoint, LoadPoint]]:
@@ -78,7 +84,7 @@ def _compared(
     why = None
     if old.client_limited or new.client_limited:
         why = "the client was a limit. Give jido a core of its own."
-    elif name != "requests_per_s" and any(p.failed > 0.05 * p.requests for p in (old, new)):
+    elif name != "requests_per_s" and (old.is_failing or new.is_failing):
         why = "the times leave out the requests that failed."
     if why:
         ruling.verdict, ruling.resolution, ruling.why = "inconclusive", None, why

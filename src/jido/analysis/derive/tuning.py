@@ -58,6 +58,9 @@ def derive_tuning(result: Result, tuning: Tuning) -> None:
     tuning.choice = choice = next((each for each in found if each.standing == "chosen"), None)
     tuning.baseline = baseline = next(iter(found), None)
     tuning.gain = choice.samples_per_s / baseline.samples_per_s if choice and baseline else None
+    cut_short = tuning.untried and any(each.code == "budget" for each in tuning.notices)
+    if cut_short and choice is baseline:  # A plainer setup may never have been timed.
+        tuning.gain = None
 
 
 def candidate_of(case: Case) -> Candidate:
@@ -107,6 +110,7 @@ def inexactness(candidate: Candidate, tuning: Tuning, asked: TuneSettings) -> St
         return "over_error"
     # Real inputs have outliers that can wreck int8, however small its error on others.
     by_default = asked.max_error is None and asked.min_agreement is None
+    shown &= agreement is not None or quality.cosine is not None or quality.inputs != "random"
     return "unchecked" if by_default and candidate.dtype == "int8" and not shown else None
 
 

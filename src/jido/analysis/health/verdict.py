@@ -65,6 +65,11 @@ PROBLEMS = {
     )
 }
 
+_BROKEN = (
+    *("port_down", "slow_port", "port_errors"),
+    *("old_ecc_errors", "remap_pending", "dead_link"),
+)
+
 
 def problem_in(error: str, little_shared_memory: bool = False) -> SetUpProblem | None:
     # A write to a full /dev/shm ends in SIGBUS. So can bad memory, which must not be excused.
@@ -169,3 +174,8 @@ def _disagreements(node: Node) -> Iterator[Finding]:
                 f"{check.benchmark} reads {check.ours:.4g}. The scores use jido's."
             )
             yield Finding(code="disagreement", outcome="warn", device=check.device, message=message)
+
+
+def is_fault(finding: Finding) -> bool:
+    """A warning of something broken. Others, as of ECC being off, are of how a node is set up."""
+    return finding.code in _BROKEN

@@ -1,7 +1,8 @@
 """What launchers put around a tool's output, to say which host or task printed each line."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 _HOST = r"\w[\w.@,\[\]-]{0,252}"
@@ -22,11 +23,13 @@ _HOST_PREFIXES = [
         r"\[pod/([\w./-]{1,320})\]",  # kubectl logs --prefix
         rf"(?![\dx]+ )({_HOST}) +\|",  # Compose, and not a table's numbered row
         # pdsh and clush. The kernel's drivers and mamf-finder label their lines in the same way.
-        rf"(?!(?:NVRM|amdgpu|nvidia|kernel|kern|srun|(?:geo)?mean|median|max|\d+):)({_HOST}):",
+        rf"(?!(?:NVRM|amdgpu|nvidia|kernel|kern|srun|Warning|(?:geo)?mean|median|max|\d+):)({_HOST}):",
     )
 ]
 # clush -b and dshbak
 _HEADING = re.compile(rf"^ *-{{15,16}}\n *({_HOST})(?: \(\d+\))?\n *-{{15,16}}$", re.MULTILINE)
+_PROMPT = re.compile(r"(?:\[?[\w.-]+@(?P<host>\w[\w.-]*)[: ][^$#]{0,200}[$#]|\$) (?P<typed>\S.*)")
+_ELSEWHERE = re.compile(r"(?:sudo )?(?:ssh|(?:kubectl|docker) logs) (?:\S+@)?(\w[\w./-]*)")
 _FAILURE = re.compile(
     rf" *(?:(?P<tool>pdsh|clush)(?:@[\w.-]+)?: (?P<host>{_HOST})(?: \(\d+\))?"
     rf"|srun: error: (?:{_HOST}: (?P<task>tasks? [\d,-]+))): (?P<said>.+)"
@@ -69,16 +72,32 @@ def by_host(text: str) -> dict[str, str]:
     lines = [line for line in lines if not _FAILURE.match(line)]
     rest, *blocks = _HEADING.split("\n".join(lines))
     labelled = [("", rest), *zip(blocks[::2], blocks[1::2], strict=True)] if blocks else []
-    for style in () if blocks else (_TASK, *_HOST_PREFIXES):
-        prefixes = [style.match(line) for line in lines]
-        # Only by starting most lines does a prefix differ from a tool's own label.
-        if 2 * sum(map(bool, prefixes)) > len(lines):
-            labelled = list(map(_labelled, lines, prefixes))
-            break
+    labelled = labelled or _by_prefix(lines) or _by_command(lines)
     hosts: dict[str, list[str]] = {}
     for host, own in labelled:
         hosts.setdefault(host, []).append(own)
     return {host: "\n".join(own) for host, own in hosts.items()}
+
+
+def _by_prefix(lines: Sequence[str]) -> list[tuple[str, str]]:
+    for style in (_TASK, *_HOST_PREFIXES):
+        prefixes = [style.match(line) for line in lines]
+        # Only by starting most lines does a prefix differ from a tool's own label.
+        if 2 * sum(map(bool, prefixes)) > len(lines):
+            return list(map(_labelled, lines, prefixes))
+    return []
+
+
+def _by_command(lines: Sequence[str]) -> list[tuple[str, str]]:
+    """A pasted terminal may hold a launcher's output among others, or visit hosts in turn."""
+    starts = [at for at, line in enumerate(lines) if not at or _PROMPT.match(line)]
+    labelled = []
+    for start, end in pairwise([*starts, len(lines)]) if starts[1:] else ():
+        prompt, own = _PROMPT.match(lines[start]), lines[start:end]
+        named = prompt and _ELSEWHERE.match(prompt["typed"])
+        host = named[1] if named else (prompt and prompt["host"]) or ""
+        labelled += _by_prefix(own) or [(host, line) for line in own]
+    return labelled if len({host for host, _ in labelled} - {""}) > 1 else []
 
 
 def _labelled(line: str, prefix: re.Match[str] | None) -> tuple[str, str]:

@@ -11,6 +11,7 @@ from jido.hardware.formats.values import Malformed
 from jido.schema.device import Device
 from jido.schema.inspection import Inspection, Measurement
 from jido.schema.record import Notice
+from jido.wording import some
 
 _MAX_LINE = 1000
 _PROGRAM = re.compile(
@@ -259,6 +260,18 @@ def _devices(run: _Run) -> list[Device]:
     return devices
 
 
+def _hosts(run: _Run) -> list[str]:
+    return sorted({rank.host for rank in run.ranks.values()})
+
+
+def _on_other_hosts(runs: Sequence[_Run]) -> bool:
+    """Whether they are one test of several hosts, and not a host's second try."""
+    tests = {(run.collective, len(run.ranks), *(x.size for x in run.rows[-1:])) for run in runs}
+    return (
+        len(tests) == 1 and len({tuple(_hosts(run)) for run in runs}) > 1 and len(runs[0].ranks) > 1
+    )
+
+
 def _findings(runs: Sequence[_Run], text: str) -> Iterator[Notice]:
     run = runs[-1]
     wrong = [row for each in runs for row in each.wrong_rows()]
@@ -282,7 +295,8 @@ def _findings(runs: Sequence[_Run], text: str) -> Iterator[Notice]:
         message = f"The log ends before {before}: it was cut short, or the run hung or was stopped."
         yield Notice(code="cut_short", message=message)
     if len(runs) > 1:
-        message = f"The log holds {len(runs):,} runs. The figures are those of the last."
+        which = f"slowest, on {some(_hosts(run))}" if _on_other_hosts(runs) else "last"
+        message = f"The log holds {len(runs):,} runs. The figures are those of the {which}."
         if all(len(each.ranks) <= 1 for each in runs) and run.ranks:
             message += " If one launcher started them, rebuild nccl-tests with MPI=1."
         yield Notice(code="several_runs", message=message)
@@ -297,6 +311,8 @@ def read(text: str) -> Inspection | None:
         runs, text = [_read_json(text)], ""
     elif _SIGN.search(text) or (_PROGRAM.search(text) and _LAUNCHER_FAILURE.search(text)):
         runs = _read_text(text)
+        if _on_other_hosts(runs):
+            runs.sort(key=lambda run: -max((x.out_of_place.busbw_gbs for x in run.rows), default=0))
     else:
         return None
     run = runs[-1]

@@ -271,13 +271,21 @@ def _columns(cells: list[str]) -> list[str]:
 
 
 def _without_commands(lines: Sequence[str]) -> Iterator[str]:
-    """A pasted command lists the columns too, perhaps over several lines."""
-    continued = False
+    """A pasted command lists the columns too, perhaps over several lines.
+
+    With noheader they are the header, or its rows would be read under an earlier command's.
+    """
+    command = ""
     for line in lines:
-        command = continued or bool(re.search(r"nvidia-smi|--query-|--format[= ]", line))
-        continued = command and line.endswith(("\\", "`", "^"))
-        if not command:
+        if not (command or re.search(r"nvidia-smi|--query-|--format[= ]", line)):
             yield line
+        elif line.endswith(("\\", "`", "^")):
+            command += line[:-1].strip(" ") + " " * line[:-1].endswith(" ") or " "
+        else:
+            asked = re.search(r"--query-gpu[= ][\"']?([\w.,]+)", command := command + line.strip())
+            if asked and "noheader" in command:
+                yield asked[1]
+            command = ""
 
 
 def _is_header(columns: Sequence[str]) -> bool:

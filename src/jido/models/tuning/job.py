@@ -133,9 +133,9 @@ class TuneJob:
         candidates = {
             x: self._candidate(x, case) for x, case in prober.cases.items() if case.timing
         }
-        tried = {setup.family for setup in prober.variants}
-        untried = (x for x in self.space.likeliest_first() if x not in tried)
-        tuning.untried = list(dict.fromkeys(f"{x.who.label} {x.dtype}" for x in untried))
+        tried = {setup.family.name for setup in prober.variants}
+        names = dict.fromkeys(family.name for family in self.space.likeliest_first())
+        tuning.untried = [name for name in names if name not in tried]
         tuning.choice = candidates[choice] if choice else None
         tuning.candidates = list(candidates.values())
         tuning.notices = list(self._notices(search, prober, choice))
@@ -194,10 +194,13 @@ class TuneJob:
             yield Notice(code="needs_inputs", message=message)
         timed = [candidate_of(case) for case in prober.cases.values() if case.timing]
         known = (each for each in timed if each.error is not None)
-        if any(inexactness(each, self._tuning, self._asked) == "unchecked" for each in known):
+        doubted = (x for x in known if inexactness(x, self._tuning, self._asked) == "unchecked")
+        # One that lost on speed was only compared on a batch.
+        whole = {family.name for family in search.exact}
+        if any(not self._own or f"{x.label} {x.dtype}" in whole for x in doubted):
             message = (
                 f"int8 is chosen only once {LEAST_PREDICTIONS} real samples show that it keeps the "
-                "predictions. Give them with --inputs."
+                "answers. Give them with --inputs."
             )
             yield Notice(code="needs_inputs", message=message)
         if choice and _used_by_tails(search, prober, choice) * _MARGIN > 1:

@@ -99,7 +99,7 @@ class EngineProber:
 
     def check(self, setup: Setup) -> bool:
         if self._original:  # A text generator has had its whole check.
-            self._session.announce(f"checking {setup.family.who.label} {setup.family.dtype}")
+            self._session.announce(f"checking {setup.family.name}")
             forward = self._ready(setup, afresh=False, needed=True)
             assert isinstance(forward, Forward)
             if not forward.found.failure:
@@ -137,6 +137,9 @@ class EngineProber:
         groups = grouped(plans, lambda x: self._in_turns or x == afresh or self._host(x))
         for group in groups.values():
             ready = {x: y for x in group if (y := self._ready(x, x == afresh, bool(afresh)))}
+            # A setup that failed may have ended the worker that it shared with earlier ones.
+            for setup in [x for x, each in ready.items() if not each.found.failure and x != afresh]:
+                ready[setup] = self._ready(setup, afresh=False, needed=True) or ready[setup]
             self._session.announce("confirming" if afresh else f"timing {len(ready)} setups")
             for setup, variant in ready.items():
                 if not variant.found.failure:
@@ -172,7 +175,7 @@ class EngineProber:
             return None
         variant = self.variants[setup] = self._variant(setup)
         host, found = variant.engine if afresh else self._host(setup), variant.found
-        self._session.announce(f"{family.who.label} {family.dtype}, batch {setup.batch}")
+        self._session.announce(f"{family.name}, batch {setup.batch}")
         with found.failing_alone():
             variant.make_file()
             if not (self._in_turns or host in self._workers.running):

@@ -6,6 +6,7 @@ between probes cancels.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from statistics import median
 from typing import Protocol
 
@@ -84,6 +85,9 @@ class SetupSearch:
         self._try_briefly(list(kinds.values()))
         for setup in sorted(self.scores, key=lambda each: -self.scores[each].rate):
             self._climb(setup)
+            if "graph" in setup.family.techniques and self._has_failed(setup.family):
+                plain = (x for x in kinds[setup.family.kind] if "graph" not in x.techniques)
+                self._try([self._start_of(each) for each in islice(plain, 1) if not each.compiles])
         if self._is_new(plainest) and not plainest.compiles:  # The gain is stated against it.
             self._probe([Setup(plainest, *layout, self._batches[0])])
         for leader in self._leaders(_SHARE_FOR_VARIANTS):
@@ -140,6 +144,10 @@ class SetupSearch:
 
     def _is_new(self, family: Family) -> bool:
         return all(each.family != family for each in self._tried)
+
+    def _has_failed(self, family: Family) -> bool:
+        lost = (each.family == family for each in self._tried - self.scores.keys())
+        return any(lost) or not self.exact.get(family, True)
 
     def _relatives(self, family: Family) -> list[Setup]:
         """The exact setups of its engine and dtype. The best is first, or else the quickest."""

@@ -37,6 +37,10 @@ class Family:
     """One of `forward.paddings`."""
 
     @property
+    def name(self) -> str:
+        return f"{self.who.label} {self.dtype}"
+
+    @property
     def engine(self) -> object:
         return self.who.backend, self.who.env, self.who.provider
 

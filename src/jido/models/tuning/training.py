@@ -165,7 +165,10 @@ class TrainingSearch:
             return {}
         rate = max((case.samples_per_call or 1) / timing.median_s for case, timing in timed)
         step_s = max(left_s - (timed[0][0].compile_s or 0), 0) / _STEPS_IN_A_TRIAL
+        asked = engine.options.tune
+        most_s = asked.max_p99_s if asked and asked.max_p99_s else None
         return {
+            **({"A larger batch would pass --max-p99": int(rate * most_s)} if most_s else {}),
             "The budget has no time for a larger batch": int(min(rate * step_s, _MOST_BATCH + 1)),
             "A larger batch would pass --timeout": int(rate * engine.settings.timeout_s / 4),
         }

@@ -273,8 +273,12 @@ def _estimates(own: str, replayed: Sequence[Operator]) -> dict[tuple[str, str], 
 def _sizes(result: Result) -> dict[str, str]:
     """The batch and the length that were profiled, since other commands have other defaults."""
     params = next((case.params for case in result.results if is_pass(case)), {})
-    named = {"--batch": "batch", "--prompt-tokens": "prompt_tokens"}
-    return {flag: str(params[x]) for flag, x in named.items() if isinstance(params.get(x), int)}
+    model, sizes = result.settings.model, {}
+    for flag, name in {"--batch": "batch", "--prompt-tokens": "prompt_tokens"}.items():
+        # Other models have names of their own for these dimensions.
+        size = params.get(name) or next(iter(getattr(model, name, ())), None)
+        sizes.update({flag: str(size)} if isinstance(size, int) else {})
+    return sizes
 
 
 def commands(result: Result, profile: ModelProfile, remedies: Sequence[Remedy]) -> list[Facts]:

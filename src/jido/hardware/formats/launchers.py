@@ -91,7 +91,7 @@ def _by_prefix(lines: Sequence[str]) -> list[tuple[str, str]]:
 def _by_command(lines: Sequence[str]) -> list[tuple[str, str]]:
     """A pasted terminal may hold a launcher's output among others, or visit hosts in turn."""
     starts = [at for at, line in enumerate(lines) if not at or _PROMPT.match(line)]
-    labelled = []
+    labelled: list[tuple[str, str]] = []
     for start, end in pairwise([*starts, len(lines)]) if starts[1:] else ():
         prompt, own = _PROMPT.match(lines[start]), lines[start:end]
         named = prompt and _ELSEWHERE.match(prompt["typed"])

@@ -237,7 +237,7 @@ def test_what_cannot_be_read_warns_and_blocks_nothing(node):
     q = node.qualify("--require", "premium").qualification
     assert (q.scores.grade, q.health.verdict) == ("Premium", "warn")
     unread = {s.benchmark for s in q.steps if (s.reason or "").startswith("not checked")}
-    assert unread == {"ecc", "remapped_rows", "new_ecc_errors", "xids"}
+    assert unread == {"ecc", "remapped_rows", "new_ecc_errors", "same_links", "xids"}
 
 
 @pytest.mark.parametrize(("speeds", "code"), [([1, 0.85, 0.8], "decay"), ([0.85], "shared_limit")])

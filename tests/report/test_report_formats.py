@@ -91,7 +91,7 @@ def test_a_filter_does_not_lower_the_ceiling(cli, folder):
 @pytest.mark.parametrize(
     ("arguments", "code", "words"),
     [
-        ("a.json --csv --markdown", 2, "Choose one of --markdown and --csv"),
+        ("a.json --csv --markdown", 2, "Choose one of --csv and --markdown"),
         ("a.json --chart pie", 2, "unknown chart"),
         ("a.json --chart thermal", 1, "needs a qualification"),
         ("a.json b.json --chart bars", 2, "one result file"),

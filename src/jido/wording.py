@@ -8,11 +8,11 @@ SMALLEST_SHAPE_ONLY = (
 )
 
 
-def some(names: Iterable[str], most: int = 3) -> str:
+def some(names: Iterable[str], most: int = 3, between: str = ", ") -> str:
     """a, b, c and 4 more"""
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
-    return ", ".join(distinct[:most]) + more
+    return between.join(distinct[:most]) + more
 
 
 def context_too_short(tokens: int, options: str) -> str:

@@ -114,3 +114,46 @@ def test_machines_get_one_answer(times, badge, words):
     results = [result(case(time_s=ms / 1e3), host=str(n)) for n, ms in enumerate(times)]
     note = machines.document(results, names="abc"[: len(times)]).sections[0].blocks[0]
     assert (note.badge, words in note.text) == (badge, True), note.text
+
+
+def two_jobs(days, slow_from):
+    """Every other day runs numpy, which becomes 12% slower. The days between run jax."""
+    return [
+        on_day(
+            day, case("jax") if day % 2 else case(time_s=1e-3 / (0.88 if day >= slow_from else 1))
+        )
+        for day in range(days)
+    ]
+
+
+def test_a_slower_job_comes_before_a_newer_run_of_another():
+    notes = history.document(two_jobs(40, slow_from=20)).sections[0].blocks
+    slower, same = (note for note in notes[:4] if note.badge)
+    assert (slower.badge, same.badge) == ("slower", "same")
+    assert "(matmul 8x8x8 in fp32 on numpy), the speed is 12% under its normal" in slower.text
+    assert "slower for 10 runs, since 2026-01-21" in slower.text
+    assert "on jax" in same.text
+
+
+def test_a_case_that_was_contended_once_does_not_bring_back_an_old_verdict():
+    def run(day, time_s):
+        return on_day(day, *(case(f"b{n}", time_s) for n in range(4)))
+
+    results = [run(day, 2e-3 if day == 6 else 1e-3) for day in range(8)]
+    results[-1].results[0].warnings = CONTENDED
+    assert [badge for badge, _ in opening(history.document(results))] == ["same", ""]
+
+
+def test_a_slower_part_that_was_not_measured_again_is_still_named():
+    def run(day, backends):
+        return on_day(day, *(case(f"b{n}", 2e-3 if n == 3 and day > 5 else 1e-3) for n in backends))
+
+    results = [*(run(day, range(4)) for day in range(8)), run(8, range(3))]
+    text = markdown.render(history.document(results))
+    assert "b3 is 50% under its normal. It has been slower for 2 runs, since 2026-01-07" in text
+
+
+def test_a_long_history_lists_its_latest_runs_and_judges_by_all():
+    text = markdown.render(history.document(weekly(*[1] * 5, *[0.88] * 120)))
+    assert "slower for 120 runs, since 2026-02-05" in text
+    assert "the latest 100 of 125 runs" in text

@@ -153,8 +153,8 @@ def test_no_row_is_faster_than_the_fastest():
 
 def test_a_leaderboard_has_a_figure_for_each_method():
     (old,), (new,) = (figures_of(run).values() for run in (recorded(), by_cupti()))
-    assert "matmul 8192x8192x8192 bf16, TFLOPS" in old
-    assert "matmul 8192x8192x8192 bf16 (kernel time, with a cold cache), TFLOPS" in new
+    assert "matmul 8192x8192x8192 bf16 on pytorch, TFLOPS" in old
+    assert "matmul 8192x8192x8192 bf16 on pytorch (kernel time, with a cold cache), TFLOPS" in new
     assert not old.keys() & new.keys()
 
 

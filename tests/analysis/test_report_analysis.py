@@ -78,8 +78,7 @@ def test_a_history_is_by_host_in_order_of_time_against_the_last_with_those_cases
     last, twin = on_day(3, case(time_s=2e-3)), on_day(4, case(), host="two")
     own, other = histories([last, twin, first, unrelated, first.model_copy()])
     assert [visit.result.run_id for visit in own] == ["day-1", "day-2", "day-3"]
-    assert (own[1].change, own[2].earlier.run_id) == (None, "day-1")
-    assert [each.verdict for each in own[2].change.cases] == ["slower"]
+    assert (own[1].earlier, own[2].earlier.run_id) == (None, "day-1")
     assert [visit.result for visit in other] == [twin]
 
 

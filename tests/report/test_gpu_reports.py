@@ -231,3 +231,12 @@ def test_a_busy_host_is_not_called_launching():
     for case in result.results:
         case.warnings.append(Notice(code="call_time_contended", message="The host was busy."))
     assert "Launching is most" not in said(run.document(result, brief=True))
+
+
+@pytest.mark.parametrize(("most", "charts_of_matmul"), [(24, 1), (6, 3)])
+def test_the_speed_up_charts_have_every_task(monkeypatch, most, charts_of_matmul):
+    monkeypatch.setattr(charts, "_MAX_ROWS", most)
+    plots = list(charts.speedups(recorded()))
+    own = [plot for plot in plots if plot.title.startswith("matmul")]
+    assert (len(own), len({row for plot in own for row in plot.rows})) == (charts_of_matmul, 15)
+    assert plots[1].title.startswith("attention")

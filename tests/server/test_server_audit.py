@@ -197,6 +197,7 @@ def test_a_database_of_each_version_opens_whole(dump, tmp_path):
         archive = Archive(engine, "lab")
         bodies = [json.loads(archive.body(row)) for row in archive.rows(Query())]
         assert [key["team"] for key in access.list_keys(engine)] == ["lab"]
+        assert all(row["measured"] for row in archive.rows(Query()))
     assert len(bodies) == 2
     assert stand_in_node() in bodies
 

@@ -140,4 +140,5 @@ def test_a_failure_and_the_rate_limit_have_pages_that_lead_on(tmp_path):
         replies = [requests.get(served.url + link, timeout=30) for _ in "ab"]
         wait_for(lambda: "zlib" in served.log.read_text(), "the cause in the log")
     assert [each.status_code for each in replies] == [500, 429]
-    assert all(f'name="next" value="{link}"' in each.text for each in replies)
+    assert all(f'<a href="{link}">Open that page again' in each.text for each in replies)
+    assert not any("API key" in each.text for each in replies)

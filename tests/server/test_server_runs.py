@@ -330,14 +330,14 @@ def test_places_are_written_as_they_are_spoken():
     assert said == "1st 2nd 3rd 4th 11th 12th 13th 21st 112th 1,003rd"
 
 
-def test_a_decline_is_found_although_it_began_before_the_runs_that_are_shown(team, model, page):
+def test_a_decline_is_found_among_many_runs(team, model, page):
     for week in range(60):
         run, _ = sent(team, small_report("a", 0.83 ** max((week - 4) / 55, 0), model, week))
     sign_in(page, team.key)
     page.goto(f"/runs/{run}")
     click(page, "This machine's history", "link")
     assert "slower The newest run's speed is 17% under its normal." in said(page)
-    assert "Of its 60 runs" in said(page)
+    assert "60 results." in said(page)
     assert re.search(r"2025-\d\d-\d\d", page.locator("figure svg").first.text_content())
 
 

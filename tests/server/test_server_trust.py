@@ -242,6 +242,7 @@ def stored_by_a_release(location, documents):
             own = {"id": number, "run_id": document["run_id"], "created_at": created_at}
             times = dict.fromkeys(["received_at", "stored_at"], datetime(2026, 1, 1))
             row = {**honest.columns, **own, **times, "team": "lab", "published": False}
+            del row["measured"]
             connection.execute(sa.insert(tables.runs).values(**row, machine="m"))
             body = zlib.compress(json.dumps(document).encode())
             audit = '{"status": "matches", "checked": 1}'

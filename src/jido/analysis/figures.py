@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from jido.analysis import methods
+from jido.analysis.comparison.compare import contended
+from jido.analysis.grouping import grouped
 from jido.analysis.rates import operation_of
-from jido.analysis.scoring.score import gather
+from jido.analysis.scoring.score import SCORED, gather
 from jido.schema.result import Case, Result, label
 
-MOST_FIGURES = 64
+MOST_FIGURES = 256
 
 _SCORED = {
     "bw": "local copy, GB/s",
@@ -31,15 +33,18 @@ def model_of(result: Result, device_id: str | None) -> str | None:
 
 
 def figures_of(result: Result) -> Figures:
-    """A device's best, then the least among the devices of a model."""
+    """A device's best, then the least among the measured devices of a model, if all have one."""
     best: dict[tuple[str | None, str], float] = defaultdict(float)
     for device, name, value in _qualified(result) if result.qualification else _measured(result):
         best[device, name] = max(best[device, name], value)
+    used = {case.device for case in result.results} | {device for device, _ in best}
+    models = {device: model_of(result, device) for device in used}
+    peers = grouped(used, models.get)
     found: Figures = defaultdict(dict)
-    for (device, name), value in best.items():
-        model = model_of(result, device)
-        if model and (name in found[model] or len(found[model]) < MOST_FIGURES):
-            found[model][name] = min(found[model].get(name, value), value)
+    for model, name in dict.fromkeys((models[device], name) for device, name in best):
+        values = [best[each, name] for each in peers[model] if (each, name) in best]
+        if model and len(values) == len(peers[model]) and len(found[model]) < MOST_FIGURES:
+            found[model][name] = min(values)
     return dict(found)
 
 
@@ -49,8 +54,10 @@ def _qualified(result: Result) -> Iterator[tuple[str | None, str, float]]:
     source = f"{qualification.imported_from}: " if qualification.imported_from else ""
     scores, evidence = qualification.scores, gather(result)
     names = {**_SCORED, "ar": f"all-reduce on {len(evidence)}, GB/s"}
+    disturbed = {case.params.get("benchmark") for case in result.results if contended(case)}
+    quiet = [part for part, benchmarks in SCORED.items() if disturbed.isdisjoint(benchmarks)]
     for device, found in evidence.items():
-        if scores.grade not in (None, "incomplete"):
+        if scores.grade not in (None, "incomplete") and len(quiet) == len(SCORED):
             named = {
                 "composite score": scores.composite,
                 "Ornn-I": scores.ornn_i,
@@ -58,7 +65,7 @@ def _qualified(result: Result) -> Iterator[tuple[str | None, str, float]]:
             }
             yield from ((device, source + n, v) for n, v in named.items() if v is not None)
         for part, name in names.items():
-            if all(each[part].value for each in evidence.values()):
+            if part in quiet and all(each[part].value for each in evidence.values()):
                 yield device, source + name, found[part].value or 0.0
 
 
@@ -70,14 +77,14 @@ def _measured(result: Result) -> Iterator[tuple[str | None, str, float]]:
         usual = all_cores and not own_kernel and not result.settings.warm_cache
         if case.status != "ok" or case.emulated or disturbed or not usual:
             continue
+        engine = label(case.backend, None, case.mode, case.params.get("provider"))
         if case.tflops and _is_standard(case):
-            how = methods.suffix(case)
-            yield case.device, f"{case.op} {case.shape} {case.dtype}{how}, TFLOPS", case.tflops
+            title = f"{case.op} {case.shape} {case.dtype} on {engine}{methods.suffix(case)}"
+            yield case.device, f"{title}, TFLOPS", case.tflops
         elif "model" in case.params and "streams" not in case.params:  # Not a search's probe.
             sizes = " ".join(
                 f"{k}={v}" for k, v in case.params.items() if k not in ("model", "provider")
             )
-            engine = label(case.backend, None, case.mode)
             title = f"{case.params['model']} {case.dtype} on {engine}, {case.op} {sizes}"
             yield from (
                 (case.device, f"{title}, {m.unit}", m.value)

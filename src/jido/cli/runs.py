@@ -64,13 +64,13 @@ def _table(found: Sequence["RunSummary"]) -> "Table":
             toned(run.verdict),
             "everybody" if run.published else "the team",
             run.team or "",
-            run.kind,
+            run.measured or run.kind,
             run.gpu_model or run.cpu_model or "",
         ]
         for run in found
     ]
-    header = ["run", "measured, UTC", "machine", "verdict", "seen by", "team", "kind", "hardware"]
-    return Table(header, rows, "<" * len(header), optional=[7, 6, 5, 1])
+    header = ["run", "date, UTC", "machine", "verdict", "seen by", "team", "measured", "hardware"]
+    return Table(header, rows, "<" * len(header), optional=[7, 5, 1])
 
 
 @click.group(epilog=examples("jido runs list"))

@@ -68,7 +68,7 @@ def node_name(result: Result, path: Path, folder: Path) -> str:
     if result.node:
         return result.node
     if _DEFAULT_NAME.fullmatch(path.stem) and result.machine.host_id:
-        return f"host-{result.machine.host_id[:8]}"
+        return f"machine-{result.machine.id}"
     return path.relative_to(folder).with_suffix("").as_posix()
 
 

@@ -20,7 +20,7 @@ _ROUNDING = 2.0**-12
 """A little over the root mean square of fp16's relative rounding errors."""
 _TERMS_IN_A_ROUNDING = 8
 """Matrix units add 8 or 16 products exactly, and then round."""
-_MOST_ERROR = DTYPES["bf16"].tolerance / 2
+MOST_ERROR = DTYPES["bf16"].tolerance / 2
 _ELEMENT_SPREAD = 3
 """Large sums are rounded more coarsely, so single elements err by more than the norm suggests."""
 _LEAST_VALUES = 256
@@ -48,7 +48,7 @@ def judge_with_fp16_sums(outputs: Sequence[Any], trial: Trial) -> Judgement:
     tolerance = _ELEMENT_SPREAD * min(of_sums, strict.relative)
     if tolerance <= answer.tolerance or math.prod(answer.values.shape) < _LEAST_VALUES:
         return strict
-    allowed = min(math.hypot(answer.tolerance, of_sums), _MOST_ERROR)
+    allowed = min(math.hypot(answer.tolerance, of_sums), MOST_ERROR)
     if strict.relative > allowed:
         return replace(strict, fault=f"{strict.fault}, or {allowed:.1e} with sums in fp16")
     wider = judge(outputs, replace(trial, answers=[replace(answer, tolerance=tolerance)]))

@@ -1,6 +1,5 @@
 """The charts of one result."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from jido.schema.result import Case, Result
 from jido.schema.tuning import Candidate
 from jido.wording import some
 
-_MAX_ROWS = 12
+_MAX_ROWS = 24
 # Over this ratio of rates, the slow series of a plain axis would lie on zero.
 _WIDE_RANGE = 10
 _TRACE_BUCKETS = 200
@@ -174,8 +173,12 @@ def _swept_axis(sweep: Sweep) -> Axis:
 
 
 def speedups(result: Result) -> Iterator[Plot]:
-    """One for each operation: a row for each task, and a dot for each implementation."""
+    """A row for each task, and a dot for each implementation.
+
+    An operation with many tasks has several charts. Each gets its first before any gets a second.
+    """
     hue = hues(case.label for case in result.results)
+    charts: list[tuple[int, str, dict[str, list[Case]]]] = []
     for device, on_device in view.by_device(result.results).items():
         rows: dict[str, dict[str, list[Case]]] = defaultdict(lambda: defaultdict(list))
         for title, cases in view.by_title(on_device).items():
@@ -183,21 +186,22 @@ def speedups(result: Result) -> Iterator[Plot]:
                 name = title.removeprefix(case.op).replace(f" model={case.params.get('model')}", "")
                 rows[view.work(case)][f"{name} {case.dtype or ''}".strip()].append(case)
         for work, tasks in rows.items():
-            if plot := _speedup_plot(work + view.on(device), tasks, hue):
-                yield plot
+            compared = [pair for pair in tasks.items() if any(map(_has_speedup, pair[1]))]
+            for start in range(0, len(compared), _MAX_ROWS):
+                shown, title = dict(compared[start : start + _MAX_ROWS]), work + view.on(device)
+                if len(shown) < len(compared):
+                    title += f", tasks {start + 1:,} to {start + len(shown):,} of {len(compared):,}"
+                charts.append((start, title, shown))
+    for _, title, shown in sorted(charts, key=lambda chart: chart[0]):
+        yield _speedup_plot(title, shown, hue)
 
 
 def _has_speedup(case: Case) -> bool:
     return case.status == "ok" and case.speedup is not None and case.speedup.baseline != case.label
 
 
-def _speedup_plot(
-    title: str, tasks: Mapping[str, Sequence[Case]], hue: Mapping[str, int]
-) -> Plot | None:
-    compared = [(name, cases) for name, cases in tasks.items() if any(map(_has_speedup, cases))]
-    if not compared:
-        return None
-    shown = compared[:: math.ceil(len(compared) / _MAX_ROWS)]
+def _speedup_plot(title: str, tasks: Mapping[str, Sequence[Case]], hue: Mapping[str, int]) -> Plot:
+    shown = tasks.items()
     offsets = hues(case.label for _, cases in shown for case in cases if _has_speedup(case))
     points, names, baselines = defaultdict(list), [], []
     for row, (name, cases) in enumerate(shown):
@@ -215,7 +219,6 @@ def _speedup_plot(
     captions = [
         f"By call time, launching included: {some(by_call)}." if by_call else "",
         "† The baseline is emulated." if any(name.endswith("†") for name in names) else "",
-        f"{len(shown)} of {len(compared):,} tasks." if len(shown) < len(compared) else "",
     ]
     series = [
         Series(name, own, hue[name], "dots", emulated) for (name, emulated), own in points.items()

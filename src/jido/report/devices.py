@@ -56,6 +56,7 @@ def host_pairs(machine: Machine, environment: Environment) -> list[Fact]:
     if machine.memory_limit_bytes:
         memory += f"; this container may use {units.size(machine.memory_limit_bytes)}"
     facts = {
+        "machine": machine.host_id and machine.id,
         "fingerprint": machine.fingerprint[:12],
         "system": joined(environment.os, machine.cpu.architecture),
         **cpu_facts(machine.cpu, live=bool(machine.cpu.usable_cores)),

@@ -3,14 +3,15 @@
 from datetime import datetime
 from typing import Literal
 
+from jido.schema.machine import ID_LENGTH
 from jido.schema.record import Record
 
 VerdictStatus = Literal["matches", "mismatch", "implausible"]
 
 
 def machine_id(machine: str) -> str:
-    """As every page and command shows it."""
-    return machine[:8]
+    """The `Machine.id` of a run that a server has filed under `machine`."""
+    return machine[:ID_LENGTH]
 
 
 class Mismatch(Record):
@@ -46,6 +47,8 @@ class RunSummary(Record):
     run_id: str
     format: Literal["jido", "ornn"]
     kind: str
+    measured: str | None = None
+    """What the run measured, in words."""
     created_at: datetime
     received_at: datetime
     fingerprint: str

@@ -1,5 +1,6 @@
 """The scan: hardware, and the software that can use it. Unknown is None throughout."""
 
+from hashlib import sha256
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -11,7 +12,14 @@ from jido.schema.record import Notice, Record
 # Linux has named these since 2018 or before. A kernel upgrade can add the later ones.
 _LASTING_FLAGS = {"avx", "avx2", "fma", "avx512f", "avx512_vnni"}
 
+ID_LENGTH = 8
+
 Rate = Annotated[float, Field(ge=1e-30, le=1e30)]
+
+
+def key_of(*parts: object) -> str:
+    """A hash that servers have stored, and that must never change."""
+    return sha256(ascii(parts).encode()).hexdigest()[:24]
 
 
 class CoreType(Record):
@@ -78,6 +86,11 @@ class Machine(Record):
     def fingerprints(self) -> list[str]:
         """Results of this hardware may be filed under any. Other CPUs may share the last."""
         return [self.fingerprint, *filter(None, [self.former_fingerprint])]
+
+    @property
+    def id(self) -> str:
+        """What reports and servers call this host with this hardware. An upgrade keeps it."""
+        return key_of(self.fingerprints[-1], self.host_id)[:ID_LENGTH]
 
     def same_hardware(self, other: "Machine") -> bool:
         """Not transitive: a result without a CPU family can agree with two that differ."""

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from typing import Any
 
@@ -61,10 +61,9 @@ class Query:
     cursor: str | None = None
     limit: int = 50
     team: str | None = None
-    verdict: str | None = None
     run_ids: Sequence[str] | None = None
     oldest_first: bool = False
-    """A cursor does not go with this."""
+    """With this, a cursor gives the runs that came before it in the list."""
 
 
 def visible_to(team: str | None) -> Any:
@@ -95,6 +94,11 @@ def summary(row: Row) -> RunSummary:
 def _is(row: Row) -> Any:
     """Not by its number, which SQLite gives to the next upload once the run is deleted."""
     return sa.and_(runs.c.team == row["team"], runs.c.run_id == row["run_id"])
+
+
+def _cursor(row: Row) -> str:
+    """Of the page that begins after this row."""
+    return f"{(row['dated'] - datetime.min) // _MICROSECOND}-{row['id']}"
 
 
 @contextmanager
@@ -214,19 +218,25 @@ class Archive:
             conditions.append(runs.c.machine.startswith(query.machine.lower(), autoescape=True))
         if query.run_ids is not None:
             conditions.append(runs.c.run_id.in_(query.run_ids))
-        exact = {"kind": query.kind, "team": query.team, "verdict": query.verdict}
+        exact = {"kind": query.kind, "team": query.team}
         conditions += [runs.c[name] == value for name, value in exact.items() if value]
         conditions += [query.since <= DATED] if query.since else []
         conditions += [query.before > DATED] if query.before else []
         if query.cursor:
             ticks, number = map(int, query.cursor.split("-"))
             moment = datetime.min + min(ticks * _MICROSECOND, datetime.max - datetime.min)
-            conditions.append(sa.tuple_(DATED, runs.c.id) < (moment, number))
+            is_older = sa.tuple_(DATED, runs.c.id) < (moment, number)
+            conditions.append(~is_older if query.oldest_first else is_older)
         return conditions
 
     def count(self, query: Query) -> int:
         counted = sa.select(sa.func.count().label("runs")).where(*self._conditions(query))
         return int(fetch(self.engine, counted)[0]["runs"])
+
+    def stored_bytes(self, query: Query) -> int:
+        size = sa.func.sum(sa.func.length(documents.c.body_zlib)).label("size")
+        summed = sa.select(size).join_from(documents, runs).where(*self._conditions(query))
+        return int(fetch(self.engine, summed)[0]["size"] or 0)
 
     def rows(self, query: Query) -> Sequence[Row]:
         """The newest first, with one more than asked if there is one."""
@@ -235,8 +245,11 @@ class Archive:
         return fetch(self.engine, selected.order_by(*order).limit(query.limit + 1))
 
     def listed(self, query: Query) -> RunList:
-        rows, cursor = self.rows(query), None
-        if len(rows) > query.limit:
-            last = rows[query.limit - 1]
-            cursor = f"{(last['dated'] - datetime.min) // _MICROSECOND}-{last['id']}"
+        rows = self.rows(query)
+        cursor = _cursor(rows[query.limit - 1]) if len(rows) > query.limit else None
         return RunList(runs=[summary(row) for row in rows[: query.limit]], next_cursor=cursor)
+
+    def previous_cursor(self, query: Query) -> str:
+        """Of the page before the one that the query's cursor gives. The first page's is empty."""
+        beyond = self.rows(replace(query, oldest_first=True))[query.limit :]
+        return _cursor(beyond[0]) if beyond else ""

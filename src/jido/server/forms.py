@@ -88,7 +88,8 @@ def withdraw(runs: Member, run_id: RunId) -> RedirectResponse:
 def delete_page(visitor: Visitor, run_id: RunId) -> str:
     run = archive.summary(visitor.runs.own(run_id))
     sections = [Section("The run", views.runs_table([run], visitor.runs.team))]
-    return visitor.page(Document("Delete this run?", run_id, sections), "delete", run=run)
+    document = Document("Delete this run?", f"{run.measured or run.kind} · {run_id}", sections)
+    return visitor.page(document, "delete", run=run)
 
 
 @router.post("/runs/{run_id}/delete")

@@ -16,6 +16,7 @@ from jido.analysis.figures import Figures, figures_of
 from jido.analysis.scoring import ornn_reports
 from jido.analysis.scoring.profiles import choose_profile
 from jido.analysis.scoring.score import score
+from jido.report.measured import measured
 from jido.report.units import plain
 from jido.schema import ornn
 from jido.schema.api import Audit
@@ -128,13 +129,14 @@ def take_in(body: bytes) -> Run:
         figures, created_at = figures_of(result), in_column(result.created_at)
     gpus = Counter(d.name for d in result.machine.devices if d.kind == "gpu" and d.name)
     used = {case.device for case in result.results}
-    measured = [d.name for d in result.machine.devices if d.id in used and d.name in gpus]
-    gpu_model = next(iter([*measured, *gpus]), None)
+    in_use = [d.name for d in result.machine.devices if d.id in used and d.name in gpus]
+    gpu_model = next(iter([*in_use, *gpus]), None)
     scores, health = (qualification.scores, qualification.health) if qualification else (None, None)
     columns = {
         "run_id": result.run_id,
         "format": "ornn" if report else "jido",
         "kind": result.kind,
+        "measured": short(measured(result)),
         "created_at": created_at,
         "fingerprint": short(result.machine.fingerprint) or "",
         "cpu_model": short(result.machine.cpu.model),

@@ -1,6 +1,5 @@
 """The web pages. A visitor sees published runs, and signs in with a key to see its team's."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date
 from typing import Annotated
@@ -9,7 +8,6 @@ from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import HTMLResponse
 from pydantic import BeforeValidator
 
-from jido.analysis.comparison.history import NORMAL_RUNS
 from jido.report import scorecard
 from jido.report.document import Document, Note, Section
 from jido.report.documents import history, machines, parts, run
@@ -17,12 +15,13 @@ from jido.schema.api import machine_id
 from jido.schema.result import Result
 from jido.server import archive, leaderboard, limits, ranking, views
 from jido.server.api import RunId
-from jido.server.archive import Archive, Row
+from jido.server.archive import Archive
 from jido.server.gate import TEXT
 from jido.server.visitor import Visitor
 
 MOST_COMPARED = 8
-MOST_HISTORY = 20
+MOST_HISTORY_RUNS, MOST_HISTORY_BYTES = 2_000, 64 << 20
+"""The bytes are those of the compressed documents."""
 
 _MOST_TICKED = 200
 
@@ -64,7 +63,7 @@ def runs_page(
     texts = {"fingerprint": fingerprint, "gpu_model": gpu_model, "machine": machine}
     names = fingerprint.strip(), gpu_model.strip(), machine.strip()
     query = archive.Query(*names, since=since, before=before, team=_own_team(runs, mine))
-    found = runs.listed(replace(query, cursor=cursor))
+    found = runs.listed(turned := replace(query, cursor=cursor))
     elsewhere = set(filter(limits.is_run_id, run)) - {each.run_id for each in found.runs}
     kept = runs.listed(archive.Query(run_ids=list(elsewhere), limit=_MOST_TICKED)).runs
     whose = f"Those of {runs.team}, and the published ones." if runs.team else "The published ones."
@@ -76,7 +75,7 @@ def runs_page(
         shown=len(found.runs),
         total=runs.count(query),
         asked={**texts, "since": since or "", "before": before or "", "mine": mine},
-        newer=bool(cursor),
+        newer=runs.previous_cursor(turned) if cursor else None,
         older=found.next_cursor,
         deleted=deleted,
     )
@@ -94,6 +93,7 @@ def run_page(visitor: Visitor, run_id: RunId) -> str:
     return visitor.page(
         run.document(result),
         "run",
+        tab=f"{summary.measured or summary.kind}, machine {machine_id(summary.machine)}",
         title=f"{scorecard.subject(result)}, machine {machine_id(summary.machine)}",
         above=parts.present(sections),
         run=summary,
@@ -101,37 +101,29 @@ def run_page(visitor: Visitor, run_id: RunId) -> str:
     )
 
 
-def _first_and_latest(runs: Archive, query: archive.Query) -> Sequence[Row]:
-    """The first runs of each kind set the normal. Without them it would follow a slow decline."""
-    rows = list(runs.rows(query)[: query.limit])
-    for kind in {row["kind"] for row in rows}:
-        first = replace(query, kind=kind, oldest_first=True, limit=NORMAL_RUNS)
-        rows += runs.rows(first)[:NORMAL_RUNS]
-    return sorted({row["id"]: row for row in rows}.values(), key=lambda row: row["id"])
-
-
 @router.get("/machines/{machine}")
-def machine_page(visitor: Visitor, machine: str, team: Text = "") -> str:
+def machine_page(visitor: Visitor, machine: str, team: Text = "", since: Day = None) -> str:
+    """Every run counts, as in `jido report`. A part of them could give another answer."""
     runs = visitor.runs
     teams = runs.teams_of(machine) if machine.isalnum() else []
     if not teams or (team and team not in teams):
         raise HTTPException(404, "There is no such machine, or its runs are private.")
     team = team or teams[0]
-    query = archive.Query(machine=machine, team=team, limit=MOST_HISTORY)
-    sound = replace(query, verdict="matches")
-    rows = _first_and_latest(runs, sound)
+    query = archive.Query(machine=machine, team=team, since=since, limit=MOST_HISTORY_RUNS)
+    rows = runs.rows(query)
     name = f"Machine {machine_id(machine)} of {team}"
-    document = history.document([runs.shown(row) for row in rows], link=_address, name=name)
+    if len(rows) > MOST_HISTORY_RUNS or runs.stored_bytes(query) > MOST_HISTORY_BYTES:
+        text = "It has too many runs for one page. Choose the day on which its history begins."
+        document = Document(name, "", [Section("", [Note(text, "warn", "no answer")])])
+    else:
+        results = [runs.shown(row) for row in reversed(rows) if row["verdict"] == "matches"]
+        document = history.document(results, link=_address, name=name)
     above = [
         views.other_teams(machine, [each for each in teams if each != team]),
-        views.left_out(runs.listed(query).runs, runs.team),
+        views.left_out(list(map(archive.summary, rows)), runs.team),
     ]
-    if (total := runs.count(sound)) > len(rows):
-        text = f"Of its {total:,} runs, these are the latest {MOST_HISTORY} and the first few."
-        above.append(Section("", [Note(text, "dim")]))
-    return visitor.page(
-        document, "machine", above=parts.present(above), machine=machine_id(machine)
-    )
+    asked = {"machine": machine_id(machine), "team": team, "since": since or ""}
+    return visitor.page(document, "machine", above=parts.present(above), asked=asked)
 
 
 @router.get("/compare")

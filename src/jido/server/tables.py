@@ -55,6 +55,7 @@ runs = sa.Table(
     sa.Column("health", sa.String(16)),
     sa.Column("verdict", sa.String(16), nullable=False),
     sa.Column("hardware", sa.String(24)),
+    sa.Column("measured", sa.Text),
     sa.Index("runs_by_id", "run_id", "team", unique=True),
     # An id is a team's own until it is published. Then it must name one run for everybody.
     sa.Index(

@@ -4,18 +4,13 @@ No hash can do it, since old results state less about their CPU than new ones. S
 under each name are numbered as they arrive, and the first keeps its plain name and its links.
 """
 
-import hashlib
 from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from jido.schema.machine import Machine
+from jido.schema.machine import ID_LENGTH, Machine, key_of
 from jido.server.database import upsert
 from jido.server.tables import variants
-
-
-def _key(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
 
 
 def _narrowed(known: Machine, joining: Machine) -> Machine:
@@ -48,11 +43,12 @@ def file(
     """A run's `hardware` and `machine` columns, and the leaderboard of each of its models."""
     outline, oldest, keys = machine.outline(), machine.fingerprints[-1], {}
     for column, parts in (("hardware", [oldest]), ("machine", [oldest, machine.host_id])):
-        number = _number(connection, _key(*parts), outline)
-        keys[column] = _key(*parts) if number == 1 else _key(*parts, number)
+        number = _number(connection, key_of(*parts), outline)
+        keys[column] = key_of(*parts) if number == 1 else key_of(*parts, number)
+    keys["machine"] = machine.id + keys["machine"][ID_LENGTH:]  # So that its id finds any variant.
     labels = {model: model for model in models}
     for model in labels:
         if model.startswith(f"{machine.cpu.model} ("):
-            number = _number(connection, _key(model), Machine(fingerprint="", cpu=outline.cpu))
+            number = _number(connection, key_of(model), Machine(fingerprint="", cpu=outline.cpu))
             labels[model] = model if number == 1 else f"{model}, variant {number}"
     return keys, labels

@@ -15,7 +15,11 @@ from jido.schema.result import Result
 from jido.server.archive import dated
 
 _CLOCK_ERROR = timedelta(hours=1)
-_TICK = Markup('<input type="checkbox" name="run" value="{0}" aria-label="Compare {0}"{1}>')
+_MOST_LEFT_OUT = 20
+_TICK = Markup(
+    '<input type="checkbox" name="run" value="{0}" aria-label="Compare {0}" '
+    'data-enter="compare"{1}>'
+)
 
 
 def run_link(run_id: str) -> str:
@@ -48,18 +52,18 @@ def runs_table(
     runs: Sequence[RunSummary], viewer: str | None, ticked: Collection[str] | None = None
 ) -> list[Block]:
     """With `ticked`, each run has a box to tick."""
-    header = ["Measured (UTC)", "Machine", "Verdict", "Grade"]
-    header += ["Health", "Hardware", "Seen by", "Kind"]
+    header = ["Run (UTC)", "Measured", "Machine", "Verdict", "Grade"]
+    header += ["Health", "Hardware", "Seen by"]
     rows: list[list[Cell | str]] = [
         [
             Cell(units.moment(dated(run)), note=_misdated(run), link=run_link(run.run_id)),
+            run.measured or run.kind,
             machine_cell(run.machine, run.team, viewer),
             toned(run.verdict),
             _grade(run),
             toned(run.health),
             f"{run.gpu_count} x {run.gpu_model}" if run.gpu_model else run.cpu_model or "",
             "everybody" if run.published else "the team",
-            "ornn-bench" if run.format == "ornn" else run.kind,
         ]
         for run in runs
     ]
@@ -67,7 +71,7 @@ def runs_table(
         header.insert(0, "")
         for run, row in zip(runs, rows, strict=True):
             row.insert(0, _TICK.format(run.run_id, " checked" if run.run_id in ticked else ""))
-    optional = [header.index(name) for name in ("Kind", "Seen by")]
+    optional = [header.index("Seen by")]
     blocks: list[Block] = [Table(header, rows, "<" * len(header), optional)] if rows else []
     if len({run.profile for run in runs if run.grade}) > 1:
         text = (
@@ -82,7 +86,8 @@ def left_out(runs: Sequence[RunSummary], viewer: str | None) -> Section:
     doubted = [run for run in runs if run.verdict != "matches"]
     text = f"The server could not verify {units.count(len(doubted), 'run')}."
     note = Note(f"{text} Such a run counts in no comparison.", "bad")
-    return Section("Left out", [note, *runs_table(doubted, viewer)] if doubted else [])
+    listed = runs_table(doubted[:_MOST_LEFT_OUT], viewer)
+    return Section("Left out", [note, *listed] if doubted else [])
 
 
 def other_teams(machine: str, teams: Sequence[str]) -> Section:
@@ -99,10 +104,12 @@ def names(runs: Sequence[RunSummary]) -> list[str]:
         for run in runs
     ]
     pairs = list(zip(machines, runs, strict=True))
+    jobs = [f"{name} ({run.measured or run.kind})" for name, run in pairs]
     days = [f"{name} on {dated(run):%Y-%m-%d}" for name, run in pairs]
     moments = [f"{name} on {units.moment(dated(run))}" for name, run in pairs]
     numbered = [f"{name} ({number})" for number, name in enumerate(machines, start=1)]
-    return next(own for own in (machines, days, moments, numbered) if len(set(own)) == len(own))
+    choices = machines, days, jobs, moments, numbered
+    return next(own for own in choices if len(set(own)) == len(own))
 
 
 def verdict(run: RunSummary, audit: Audit, result: Result) -> Section:

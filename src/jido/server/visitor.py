@@ -1,12 +1,14 @@
 """Who is looking at a page, and the frame that every page and error gets."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
 from jinja2 import PackageLoader
+from sqlalchemy.exc import SQLAlchemyError
 
 from jido.report import html
 from jido.report.document import Document
@@ -74,9 +76,14 @@ Visitor = Annotated[_Visitor, Depends(_admitted)]
 
 
 def error_page(request: Request, status: int, detail: str) -> str:
-    caller = _caller(request) if status < 500 else None
+    """It asks for a key only where one could help."""
+    team = None
+    if status != HTTPStatus.SERVICE_UNAVAILABLE:
+        with suppress(SQLAlchemyError):
+            team = caller.team if (caller := _caller(request)) else None
     phrase = HTTPStatus(status).phrase
+    needs_key = status == 401 or (status in (403, 404) and not team and detail != phrase)
     if detail == phrase:  # The router's own.
         detail = "There is no page at this address."
     document = Document(_TITLES.get(status, phrase), f"Error {status}", [])
-    return _render(request, caller.team if caller else None, document, "error", detail=detail)
+    return _render(request, team, document, "error", detail=detail, needs_key=needs_key)

@@ -21,7 +21,7 @@ def facts_of(result: Result) -> Iterator[tuple[str, str, object]]:
     machine, environment, settings = result.machine, result.environment, result.settings
     cpu = machine.cpu
     yield "hardware", "fingerprint", machine.fingerprint[:12]
-    yield "hardware", "host", machine.host_id and machine.host_id[:12]
+    yield "hardware", "machine", machine.id
     yield "hardware", "cpu", cpu.model
     yield "hardware", "physical cores", cpu.physical_cores
     yield "hardware", "usable cores", cpu.usable_cores

@@ -10,17 +10,17 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import chain
 from statistics import fmean, median
 from typing import Literal
 
 from jido.analysis import methods, stats, undisturbed
-from jido.analysis.comparison.compare import compared, contended
+from jido.analysis.comparison.compare import contended
 from jido.analysis.comparison.ranking import equal_operations, operation_name
 from jido.analysis.disqualification import why_disqualified
 from jido.analysis.grouping import grouped, mutually_alike
 from jido.analysis.rates import headline, operation_key
 from jido.analysis.stats import Estimate, t95
-from jido.schema.comparison import Comparison
 from jido.schema.result import Case, Result, Verdict
 from jido.schema.settings import DEFAULT_THRESHOLD
 
@@ -52,15 +52,20 @@ class Visit:
     result: Result
     earlier: Result | None
     """The latest one before it that measured some of the same cases."""
-    change: Comparison | None
 
 
 def histories(results: Sequence[Result]) -> list[list[Visit]]:
     """Identical machines are told apart by their host. A copy of a file counts once."""
-    # Of two states of one run, the further one stays.
-    in_order = sorted(results, key=lambda r: (r.created_at, r.complete, len(r.results)))
-    hosts = mutually_alike(in_order, lambda a, b: a.machine.same_host(b.machine))
-    return [_visits(list({(r.run_id, r.created_at): r for r in own}.values())) for own in hosts]
+    in_order = sorted(results, key=_age)
+    stated = grouped(in_order, lambda r: (r.machine.host_id, r.machine.outline().model_dump_json()))
+    hosts = mutually_alike(stated.values(), lambda a, b: a[0].machine.same_host(b[0].machine))
+    merged = (sorted(chain(*own), key=_age) for own in hosts)
+    return [_visits(list({(r.run_id, r.created_at): r for r in own}.values())) for own in merged]
+
+
+def _age(result: Result) -> tuple[datetime, bool, int]:
+    """Of two states of one run, the further one comes last."""
+    return result.created_at, result.complete, len(result.results)
 
 
 def _visits(results: Sequence[Result]) -> list[Visit]:
@@ -68,8 +73,7 @@ def _visits(results: Sequence[Result]) -> list[Visit]:
     last_measured: dict[str, int] = {}
     for position, result in enumerate(results):
         seen = [last_measured[c.case_id] for c in result.results if c.case_id in last_measured]
-        earlier = results[max(seen)] if seen else None
-        visits.append(Visit(result, earlier, compared(earlier, result) if earlier else None))
+        visits.append(Visit(result, results[max(seen)] if seen else None))
         last_measured.update({c.case_id: position for c in result.results if c.status == "ok"})
     return visits
 
@@ -129,7 +133,7 @@ def departures(results: Sequence[Result]) -> list[list[Departure]]:
     known: dict[Hashable, _Series] = defaultdict(_Series)
     found = []
     for number, result in enumerate(results):
-        readings = [_Reading(case, value, known[key]) for key, (case, value) in _speeds(result)]
+        readings = [_Reading(c, _log_speed(c), known[key]) for key, c in _counted(result).items()]
         judged = _judged([each for each in readings if len(each.series.normal) >= LEAST_RUNS])
         shown: dict[int, set[Verdict]] = defaultdict(set)
         for departure in judged:
@@ -141,23 +145,50 @@ def departures(results: Sequence[Result]) -> list[list[Departure]]:
     return found
 
 
-def _speeds(result: Result) -> list[tuple[Hashable, tuple[Case, float]]]:
+def jobs(results: Sequence[Result], found: Sequence[Sequence[Departure]]) -> list[list[int]]:
+    """The positions of each job's runs among one machine's results, the newest job first.
+
+    A run is the newest of a job unless later runs have most of its cases, and most of each part
+    that is slower. The job's earlier runs are those that have most of that run's cases.
+    """
+    counted = list(map(_counted, results))
+    later: set[Hashable] = set()
+    positions = []
+    for last, own in reversed(list(enumerate(counted))):
+        only_here = {id(case) for key, case in own.items() if key not in later}
+        parts = [list(own.values()), *(d.cases for d in found[last] if d.verdict == "slower")]
+        if any(2 * len(only_here.intersection(map(id, part))) > len(part) for part in parts):
+            shared = (len(each.keys() & own.keys()) for each in counted[: last + 1])
+            positions.append([at for at, count in enumerate(shared) if 2 * count > len(own)])
+        later.update(own)
+    return positions
+
+
+def _counted(result: Result) -> dict[Hashable, Case]:
     """A contended case says nothing of the machine, so it is neither judged nor remembered."""
-    speeds: dict[Hashable, tuple[Case, float]] = {}
+    counted: dict[Hashable, Case] = {}
     for case in result.results:
-        # Each qualification finds its own best shape, so there only the rates compare.
-        rate = headline(case) if "benchmark" in case.params else None
+        rate = _rate(case)
         sound = case.status == "ok" and not (contended(case) or why_disqualified(case))
-        if not (sound and (rate or case.timing)):
-            continue
-        work = operation_key(case), None if rate else case.shape, case.dtype
-        who = case.label, case.device, case.threads, result.settings.warm_cache
-        key = work, frozenset(case.params.items()), who, methods.case_in_words(case)
-        if rate and rate[0] > 0:
-            speeds[key] = case, math.log(rate[0])
-        elif not rate and (best := undisturbed.case_of(case).timing):
-            speeds[key] = case, -math.log(best.median_s)
-    return list(speeds.items())
+        if sound and (rate > 0 if rate is not None else case.timing):
+            work = operation_key(case), None if rate else case.shape, case.dtype
+            who = case.label, case.device, case.threads, result.settings.warm_cache
+            counted[work, frozenset(case.params.items()), who, methods.case_in_words(case)] = case
+    return counted
+
+
+def _rate(case: Case) -> float | None:
+    """Each qualification finds its own best shape, so there only the rates compare."""
+    figure = headline(case) if "benchmark" in case.params else None
+    return figure[0] if figure else None
+
+
+def _log_speed(case: Case) -> float:
+    if rate := _rate(case):
+        return math.log(rate)
+    assert case.timing
+    by_best_rounds = undisturbed.applies(case, case.timing)
+    return -math.log(undisturbed.time_s(case.timing) if by_best_rounds else case.timing.median_s)
 
 
 def _judged(readings: Sequence[_Reading]) -> list[Departure]:

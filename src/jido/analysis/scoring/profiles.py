@@ -62,7 +62,7 @@ def profile_from(reference: Result, devices: list[str]) -> Profile:
         least[component] = min((each.value for each in found if each.value), default=None)
     return Profile(
         name=REFERENCE,
-        source=f"run {reference.run_id[:12]} on machine {reference.machine.fingerprint[:12]}",
+        source=f"run {reference.run_id[:12]} on machine {reference.machine.id}",
         references=References(
             bw_gbs=least["bw"],
             fp8_tflops=least["fp8"],

@@ -3,26 +3,27 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 from jido.analysis import methods
-from jido.analysis.comparison.compare import timed_differently
-from jido.analysis.comparison.history import LEAST_RUNS, Departure, Visit, departures, histories
-from jido.analysis.comparison.ranking import operation_name
+from jido.analysis.comparison.compare import compared, timed_differently
+from jido.analysis.comparison.history import Departure, Visit, departures, histories, jobs
 from jido.analysis.filters import EVERYTHING, Filter
 from jido.analysis.rates import operation_key
 from jido.report import charts, scorecard, units, view
-from jido.report.chart import Axis, DateAxis, Plot, Point, Series
+from jido.report.chart import MAX_SERIES, Axis, DateAxis, Plot, Point, Series
 from jido.report.document import Block, Cell, Document, Note, Section, Table, as_cell, at_most
 from jido.report.documents import cases, comparison, load, parts
+from jido.report.documents.history_answer import MAX_CHANGES, Job, answer, changed, part
 from jido.report.documents.machines import Link
+from jido.report.measured import measured
 from jido.schema.comparison import Comparison
 from jido.schema.result import Case, Result
 from jido.wording import some
 
 _MAX_PLOTS = 12
 _MAX_PLOTS_EACH = 6
-_MAX_CHANGES = 12
+_MAX_RUNS = 100
+"""Those that the table lists. The answer and the charts follow from all."""
 
 
 def document(
@@ -32,22 +33,25 @@ def document(
     machines = histories(results)
     sections, plots_left = [Section("", parts.filter_notes(only))], _MAX_PLOTS
     for visits in machines:
-        shown = [
-            replace(v, result=only.of(v.result), change=v.change and only.of_comparison(v.change))
-            for v in visits
-        ]
-        own = [visit.result for visit in shown]
+        own = [only.of(visit.result) for visit in visits]
         found = departures(own)
+        by_job = [[(own[at], found[at]) for at in job] for job in jobs(own, found)]
         most = min(max(_MAX_PLOTS // len(machines), 1), _MAX_PLOTS_EACH, plots_left)
-        trends = parts.plot_section("", _trends(own, found), most).blocks
+        trends = parts.plot_section("", _trends(own, by_job), most).blocks
         plots_left -= most if trends else 0
         last = visits[-1].result
-        host = f", host {last.machine.host_id[:8]}" if last.machine.host_id else ""
-        title = scorecard.subject(last) + ("" if name else f", {parts.identity(last)}{host}")
+        title = scorecard.subject(last) + ("" if name else f", {parts.identity(last)}")
         title = f"{last.node}: {title}" if last.node and not name else title
-        table = _visits(shown, found, [link(visit.result) if link else None for visit in visits])
-        blocks = [*_answer(own, found), *_latest(shown[-1], found[-1]), table, *trends]
-        sections.append(Section(title, blocks))
+        listed = visits[-_MAX_RUNS:]
+        changes = [_change(visit, only) for visit in listed]
+        links = [link(visit.result) if link else None for visit in listed]
+        blocks: list[Block] = [*answer(by_job, own[-1])]
+        blocks += _latest(visits[-1].earlier, changes[-1], found[-1])
+        blocks.append(_visits(own[-_MAX_RUNS:], changes, found[-_MAX_RUNS:], links))
+        if len(listed) < len(visits):
+            text = f"These are the latest {_MAX_RUNS} of {len(visits):,} runs. All of them count."
+            blocks.append(Note(text, "dim"))
+        sections.append(Section(title, [*blocks, *trends]))
     count = units.count(sum(map(len, machines)), "result")
     whose = "" if name else f" of {units.count(len(machines), 'machine')}"
     return Document(
@@ -55,73 +59,17 @@ def document(
     )
 
 
-def _part(departure: Departure) -> str:
-    case = departure.cases[0]
-    return {
-        "run": "the whole run",
-        "device": case.device or "the node",
-        "backend": case.label,
-        "operation": operation_name(case),
-        "case": view.full_name(case),
-    }[departure.scope]
-
-
-def _size(departure: Departure) -> str:
-    return units.over_or_under(departure.speed, "its normal")
-
-
-def _changed(found: Sequence[Departure]) -> list[Departure]:
-    """The slowest first."""
-    return sorted((d for d in found if d.verdict in ("faster", "slower")), key=lambda d: d.speed)
-
-
-def _since(results: Sequence[Result], found: Sequence[Sequence[Departure]], verdict: str) -> str:
-    judged = [(result, own[0]) for result, own in zip(results, found, strict=True) if own]
-    streak = list(takewhile(lambda pair: pair[1].verdict == verdict, reversed(judged)))
-    if len(streak) < 2:
-        return ""
-    began = units.moment(streak[-1][0].created_at)
-    return f"It has been {verdict} for {len(streak):,} runs, since {began}."
-
-
-def _answer(results: Sequence[Result], found: Sequence[Sequence[Departure]]) -> list[Note]:
-    """How the newest result stands against the machine's normal."""
-    if not found[-1]:
-        text = (
-            f"The newest run is not held against a normal. That takes {LEAST_RUNS} earlier runs "
-            "of the same cases, undisturbed by other work."
-        )
-        return [Note(text, "dim")]
-    whole, *others = found[-1]
-    text = f"The newest run's speed is {_size(whole)}."
-    if whole.verdict == "inconclusive":
-        text += " Chance could explain that, and could hide a small change. More runs will tell."
-    elif whole.verdict != "same":
-        text = units.words(text, _since(results, found, whole.verdict))
-    notes = [
-        Note(
-            f"In the newest run, {_part(each)} is {_size(each)}.",
-            parts.TONES[each.verdict],
-            each.verdict,
-        )
-        for each in _changed(others)
-    ]
-    overall = Note(text, parts.TONES.get(whole.verdict, ""), whole.verdict)
-    began, ended = map(units.moment, whole.normal_dates)
-    key = f"The normal is the median of its runs from {began} to {ended}. "
-    key += f"From run to run it varies by about {whole.spread:.0%}."
-    if notes and not _changed([whole]):  # One slow GPU matters more than a normal mean.
-        overall = replace(overall, text=f"As a whole, its speed is {_size(whole)}.")
-        return [*at_most(_MAX_CHANGES, notes), overall, Note(key, "dim")]
-    return [overall, *at_most(_MAX_CHANGES, notes), Note(key, "dim")]
+def _change(visit: Visit, only: Filter) -> Comparison | None:
+    change = compared(visit.earlier, visit.result) if visit.earlier else None
+    return change and only.of_comparison(change)
 
 
 def _against_normal(found: Sequence[Departure]) -> Cell:
     if not found:
         return Cell(units.MISSING, "dim")
-    worst = next(iter(_changed(found)), found[0])
-    note = units.joined(worst.verdict, worst.scope != "run" and _part(worst))
-    tone = parts.TONES[worst.verdict] if _changed(found) else ""
+    worst = next(iter(changed(found)), found[0])
+    note = units.joined(worst.verdict, worst.scope != "run" and part(worst))
+    tone = parts.TONES[worst.verdict] if changed(found) else ""
     return Cell(units.over_or_under(worst.speed, "normal"), tone, note)
 
 
@@ -149,48 +97,54 @@ def _outcome(result: Result) -> Cell:
 
 
 def _visits(
-    visits: Sequence[Visit], found: Sequence[Sequence[Departure]], links: Sequence[str | None]
+    results: Sequence[Result],
+    changes: Sequence[Comparison | None],
+    found: Sequence[Sequence[Departure]],
+    links: Sequence[str | None],
 ) -> Table:
     rows: list[list[Cell | str]] = [
         [
-            Cell(units.moment(visit.result.created_at), link=link),
+            Cell(units.moment(result.created_at), link=link),
             _against_normal(own),
-            _outcome(visit.result),
-            visit.result.kind,
+            _outcome(result),
+            measured(result),
             # Two runs alone resolve less, and would contradict the normal.
-            _verdicts(visit.change, only_lost=bool(own)),
-            some(map(comparison.change, visit.change.differences if visit.change else [])),
+            _verdicts(change, only_lost=bool(own)),
+            some(map(comparison.change, change.differences if change else [])),
         ]
-        for visit, own, link in zip(visits, found, links, strict=True)
+        for result, change, own, link in zip(results, changes, found, links, strict=True)
     ]
-    header = ["measured", "speed", "outcome", "kind", "against the one before", "what differs"]
-    optional = [3, 5] if any(as_cell(row[4]).tone for row in rows) else [3, 5, 4]
+    header = ["run", "speed", "outcome", "measured", "against the one before", "what differs"]
+    optional = [5] if any(as_cell(row[4]).tone for row in rows) else [5, 4]
+    if len({row[3] for row in rows}) == 1:
+        optional.insert(0, 3)
     return Table(header, rows[::-1], "<<<<<<", optional).without_empty_columns()
 
 
-def _latest(visit: Visit, found: Sequence[Departure]) -> list[Block]:
+def _latest(
+    earlier: Result | None, change: Comparison | None, found: Sequence[Departure]
+) -> list[Block]:
     """What the newest result lost or gained, the worst first, unless the normal has told."""
-    if not (visit.change and visit.earlier):
+    if not (change and earlier):
         return []
-    lost = (case for case in visit.change.changed if case.regression)
+    lost = (case for case in change.changed if case.regression)
     notes = [Note(comparison.describe(case), "bad", "lost") for case in lost]
-    notes += comparison.not_compared(visit.change)
+    notes += comparison.not_compared(change)
     judged = {case.case_id for each in found for case in each.cases}
-    for case in sorted(visit.change.cases, key=lambda case: -case.ratio):
+    for case in sorted(change.cases, key=lambda case: -case.ratio):
         if case.verdict in ("faster", "slower") and case.case_id not in judged:
             size = units.over_or_under(1 / case.ratio, "that run's")
             text = units.words(f"{view.full_name(case)}: its speed is {size}.", case.note)
             notes.append(Note(text, parts.TONES[case.verdict], case.verdict))
-    lead = Note(f"The newest, against that of {units.moment(visit.earlier.created_at)}:")
-    return (
-        [lead, *at_most(_MAX_CHANGES, notes, hint="jido compare lists them all.")] if notes else []
-    )
+    lead = Note(f"The newest, against that of {units.moment(earlier.created_at)}:")
+    hint = "jido compare lists them all."
+    return [lead, *at_most(MAX_CHANGES, notes, hint=hint)] if notes else []
 
 
-def _trends(results: Sequence[Result], found: Sequence[Sequence[Departure]]) -> Iterator[Plot]:
+def _trends(results: Sequence[Result], by_job: Sequence[Job]) -> Iterator[Plot]:
     """Of each operation and dtype, the task that was measured most often; of those, the last."""
     x = DateAxis()
-    yield from _speed_trend(results, found, x)
+    yield from _speed_trend(by_job, x)
     yield from _score_trend(results, x)
     works: dict[object, dict[str, list[tuple[float, Case]]]] = defaultdict(
         lambda: defaultdict(list)
@@ -233,17 +187,16 @@ def _timed_as_last(points: Sequence[tuple[float, Case]]) -> list[tuple[float, Ca
     return [(day, case) for day, case in points if not case.timing or is_alike(case)]
 
 
-def _speed_trend(
-    results: Sequence[Result], found: Sequence[Sequence[Departure]], x: DateAxis
-) -> Iterator[Plot]:
-    points = [
-        Point(x.place(result.created_at), 100 * own[0].speed)
-        for result, own in zip(results, found, strict=True)
-        if own
-    ]
-    if len(points) > 1:
-        normal = [Point(x.place(results[0].created_at), 100), Point(points[-1].x, 100)]
-        series = [Series("the whole run", points, 0), Series("normal", normal, 1, "line")]
+def _speed_trend(by_job: Sequence[Job], x: DateAxis) -> Iterator[Plot]:
+    series: list[Series] = []
+    for job in by_job:
+        points = [Point(x.place(run.created_at), 100 * own[0].speed) for run, own in job if own]
+        if len(points) > 1 and len(series) < MAX_SERIES - 1:
+            series.append(Series(measured(job[-1][0]), points, len(series)))
+    if series:
+        days = [x.place(run.created_at) for job in by_job for run, _ in job]
+        normal = [Point(min(days), 100), Point(max(days), 100)]
+        series.append(Series("normal", normal, len(series), "line"))
         yield Plot("Speed against its normal", x, Axis("% of normal"), series)
 
 

@@ -20,6 +20,7 @@ from jido.analysis.grouping import grouped
 from jido.report import scorecard, units, view
 from jido.report.document import Block, Cell, Document, Facts, Note, Section, Table, at_most
 from jido.report.documents import comparison, load, parts
+from jido.report.measured import measured
 from jido.schema.comparison import Named
 from jido.schema.result import Case, Result
 from jido.wording import some
@@ -215,7 +216,15 @@ def _overview(
         time = Cell(units.ratio(1) if machine not in behind and any(behind.values()) else "")
         if gap := behind.get(machine):
             time = Cell(units.ratio(gap.ratio), parts.TONES.get(gap.verdict, ""), gap.verdict)
-        rows.append([head, time, *counts, about, units.moment(result.created_at)])
+        rows.append(
+            [
+                head,
+                time,
+                *counts,
+                about,
+                units.moment(result.created_at),
+            ]
+        )
     key = (
         "The time is over that of the best, with each operation counting equally. The other "
         'figures count tasks. "Same" means shown to be close. An inconclusive gap is one that '
@@ -225,8 +234,18 @@ def _overview(
     )
     if not any(place for _, place in places):
         key = "No task was timed natively and alike on two of them, so nothing is ranked."
-    header = ["machine", "time", *_PLACES, "hardware", "measured, UTC"]
-    return [Table(header, rows, "<>>>>><<", optional=[7, 3, 2, 4, 5, 6]), Note(key, "dim")]
+    header = ["machine", "time", *_PLACES, "hardware", "date, UTC"]
+    table = Table(header, rows, "<>>>>><<", optional=[7, 3, 2, 4, 5, 6])
+    return [table, *_what_each_measured(results, heads), Note(key, "dim")]
+
+
+def _what_each_measured(results: Sequence[Result], heads: Sequence[Cell]) -> list[Note]:
+    alike = grouped(zip(results, heads, strict=True), lambda pair: measured(pair[0]))
+    notes = [
+        Note(f"{some(head.text for _, head in own) if len(alike) > 1 else 'Measured'}: {what}.")
+        for what, own in alike.items()
+    ]
+    return at_most(_MAX_PROBLEMS, notes)
 
 
 def _scorecards(results: Sequence[Result], heads: Sequence[Cell]) -> list[Block]:

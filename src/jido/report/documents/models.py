@@ -139,8 +139,8 @@ def _forward_table(cases: Sequence[Case], brief: bool) -> Table:
     header = ["engine", "dtype", "median", "±", "p95", "p99", "calls", unit, "error", "cosine"]
     header += ["top-1", "order", "speed-up", "verdict", "memory", ""]
     names = ["memory", "±", "median", "speed-up"]
-    if not brief:
-        names = ["calls", "p95", "cosine", "order", "top-1", *names, "p99", "error"]
+    if not brief:  # A page stacks the columns that remain, so it need not lose the times.
+        names = ["calls", "p95", "cosine", "order", "top-1", "memory", "±", "speed-up", "error"]
     optional = [header.index(name) for name in names]
     return Table(header, rows, "<<>>>>>>>>>>><><", optional).without_empty_columns()
 
@@ -184,8 +184,9 @@ def _generation_table(cases: Sequence[Case], ggufs: dict[str, ModelFacts], brief
     header += ["first", "prompt/s", "±", "new/s", "±", "of limit", "error", "perplexity", "KL"]
     header += ["top-1", "speed-up", "verdict", "memory", ""]
     margins = [at for at, name in enumerate(header) if name == "±"]
-    names = ["top-1", "memory", "first", "error", "prompt/s"]
-    names += ["verdict"] if brief else ["KL", "perplexity", "of limit", "speed-up"]
+    names = ["top-1", "memory", "first", "error", "prompt/s", "verdict"]
+    if not brief:
+        names = ["top-1", "memory", "error", "prompt/s", "KL", "perplexity", "of limit", "speed-up"]
     optional = [*margins, *map(header.index, names)]
     return Table(header, rows, "<>>>>>>>>>>>><><", optional).without_empty_columns()
 

@@ -134,7 +134,7 @@ def plot_section(title: str, plots: Iterable[Plot], most: int, note: str = "") -
 
 def identity(result: Result) -> str:
     imported = result.qualification and result.qualification.imported_from
-    return f"from {imported}" if imported else f"machine {result.machine.fingerprint[:12]}"
+    return f"from {imported}" if imported else f"machine {result.machine.id}"
 
 
 def hardware(result: Result) -> str:

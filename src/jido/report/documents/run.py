@@ -21,6 +21,7 @@ from jido.report.documents import (
     training,
     tuning,
 )
+from jido.report.measured import measured
 from jido.schema.result import Case, Result
 
 _MAX_COLUMNS = 40
@@ -68,9 +69,10 @@ def document(
     )
     if whole.profile and not whole.profile.is_local:
         hardware = "The trace was read here, and recorded on another machine"
+    what = "" if brief else measured(whole)
     return Document(
         f"{subject}, {parts.identity(whole)}",
-        " · ".join(filter(None, [hardware, f"{units.moment(whole.created_at)} UTC"])),
+        " · ".join(filter(None, [what, hardware, f"{units.moment(whole.created_at)} UTC"])),
         parts.present(
             [
                 cautions,

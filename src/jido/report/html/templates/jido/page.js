@@ -105,6 +105,14 @@ for (const frame of document.querySelectorAll(".table")) {
   if (rows.length >= LEAST_TO_FILTER) addFilter(frame, rows);
 }
 
+// Enter would press a form's first button. A field can name another.
+document.addEventListener("keydown", (event) => {
+  const button = event.key === "Enter" && document.getElementById(event.target.dataset?.enter);
+  if (!button) return;
+  event.preventDefault();
+  button.click();
+});
+
 // The titles of the marks nearest to a place in a picture. Dots that overlap are all named.
 function titlesNear(picture, event) {
   const scale = picture.getScreenCTM();

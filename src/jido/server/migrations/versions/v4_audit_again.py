@@ -1,4 +1,4 @@
-"""Audit the stored runs again, now that all that can be derived is compared."""
+"""Audit, describe and rank the stored runs again, by today's rules."""
 
 import zlib
 
@@ -8,22 +8,20 @@ from alembic import op
 from jido.schema.api import Audit
 from jido.server import intake, limits, variants
 
-revision = "3"
-down_revision = "2"
+revision = "4"
+down_revision = "3"
 
 _JUDGED = ("kind", "grade", "ornn_i", "ornn_t", "health", "verdict")
-_runs = sa.table("runs", *map(sa.column, ("id", *_JUDGED)))
+_runs = sa.table("runs", *map(sa.column, ("id", "machine", "measured", *_JUDGED)))
 _documents = sa.table("documents", *map(sa.column, ("run", "audit", "body_zlib")))
 _figures = sa.table("figures", *map(sa.column, ("run", "model", "by_name", "packed")))
 
 
 def upgrade() -> None:
+    op.add_column("runs", sa.Column("measured", sa.Text))
     connection = op.get_bind()
     for number in connection.scalars(sa.select(_runs.c.id).order_by(_runs.c.id)).all():
         _audit_again(connection, number)
-    connection.execute(
-        sa.text("UPDATE runs SET created_at = received_at WHERE created_at > received_at")
-    )
 
 
 def _audit_again(connection: sa.Connection, number: int) -> None:
@@ -36,8 +34,9 @@ def _audit_again(connection: sa.Connection, number: int) -> None:
         audit = Audit(status="mismatch", checked=0, notes=[f"It cannot be recomputed. {error}"])
         judged = {**dict.fromkeys(_JUDGED[1:]), "verdict": audit.status}
     else:
-        audit, judged = run.audit, {name: run.columns[name] for name in _JUDGED}
-        _, labels = variants.file(connection, run.machine, run.figures)
+        audit, judged = run.audit, {name: run.columns[name] for name in ("measured", *_JUDGED)}
+        keys, labels = variants.file(connection, run.machine, run.figures)
+        judged["machine"] = keys["machine"]
         for model, by_name in run.figures.items():
             columns = {"model": labels[model], **intake.figure_columns(by_name)}
             connection.execute(sa.insert(_figures).values(run=number, **columns))

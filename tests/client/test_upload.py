@@ -21,8 +21,46 @@ UNSET = dict.fromkeys(["JIDO_API_URL", "JIDO_API_KEY", "ORNN_API_URL", "ORNN_API
 @pytest.fixture
 def team(one_server):
     client = one_server.client()
-    client.env = {**UNSET, "JIDO_API_URL": client.url + "/", "ORNN_API_KEY": client.key}
+    client.env = {**UNSET, "JIDO_API_URL": client.url + "/", "JIDO_API_KEY": client.key}
     return client
+
+
+@pytest.mark.parametrize(
+    ("url", "urls", "keys", "sent"),
+    [
+        (None, {"JIDO": "a"}, ["ORNN"], None),
+        (None, {"ORNN": "b"}, ["JIDO"], None),
+        (None, {"JIDO": "a", "ORNN": "b"}, ["ORNN"], None),
+        (None, {"JIDO": "a", "ORNN": "b"}, ["JIDO", "ORNN"], "JIDO"),
+        (None, {"ORNN": "b"}, ["JIDO", "ORNN"], "ORNN"),
+        (None, {"JIDO": "a", "ORNN": "a/"}, ["ORNN"], "ORNN"),
+        ("b/api/v1", {"JIDO": "a", "ORNN": "b"}, ["JIDO", "ORNN"], "ORNN"),
+        ("a", {"JIDO": "a"}, ["ORNN"], None),
+        ("c", {}, ["ORNN"], "ORNN"),
+        ("c", {"ORNN": "b"}, ["ORNN"], None),
+        ("c", {"JIDO": "a"}, ["JIDO", "ORNN"], "JIDO"),
+    ],
+)
+def test_a_key_goes_only_to_its_own_service(monkeypatch, url, urls, keys, sent):
+    env = UNSET | {f"{name}_API_URL": f"http://127.0.0.1/{path}" for name, path in urls.items()}
+    for name, value in (env | {f"{name}_API_KEY": name for name in keys}).items():
+        monkeypatch.setenv(name, value)
+    url = url and f"http://127.0.0.1/{url}"
+    assert Server.chosen(url, "given").key == "given"
+    if sent:
+        assert Server.chosen(url, None).key == sent
+    else:
+        with pytest.raises(JidoError, match="needs a key"):
+            Server.chosen(url, None)
+
+
+@pytest.mark.slow
+def test_ornns_key_serves_a_given_url_but_not_jidos(cli, team, folder):
+    saved(folder, a_run())
+    env = {**UNSET, "ORNN_API_KEY": team.key}
+    mixed = cli("upload", "r.json", env={**env, "JIDO_API_URL": team.url}, code=2)
+    assert "set JIDO_API_KEY" in mixed.stderr
+    assert cli("upload", "r.json", "--url", team.url, env=env).stdout.startswith("Uploaded")
 
 
 def saved(folder, document):

@@ -29,7 +29,8 @@ POINT |= {"ttft_p50_s", "ttft_p99_s", "tpot_p50_s", "tpot_p99_s", "within_limits
 
 @pytest.fixture(autouse=True)
 def _no_key(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    for name in ("JIDO_SERVER_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.mark.alone
@@ -57,7 +58,7 @@ def test_limits_that_nothing_meets_give_no_capacity(cli):
 @pytest.mark.parametrize(
     ("script", "said"),
     [
-        ({"key": "right"}, r"(?s)HTTP 401: Invalid API Key KEY.*OPENAI_API_KEY"),
+        ({"key": "right"}, r"(?s)HTTP 401: Invalid API Key KEY.*JIDO_SERVER_KEY"),
         ({"fault": "404"}, r"(?s)HTTP 404.*Check --model"),
         ({"fault": "429"}, r"(?s)HTTP 429.*quota"),
         ({"context": 20}, r"(?s)context.*Lower --prompt-tokens"),
@@ -117,9 +118,39 @@ def test_the_key_follows_no_redirect_and_no_proxy(monkeypatch):
         assert read_address("https://127.0.0.1:1").proxy is None
 
 
+def test_openais_key_reaches_only_the_server_that_it_was_set_for(cli):
+    brief, env = ("--concurrency=1", "--budget=4", *SHORT), {"OPENAI_API_KEY": "sk-secret"}
+    with scripted(key="sk-secret") as url:
+        refusal = cli("load", url, *brief, env=env, code=1).stderr
+        assert "It needs a key. Give it in JIDO_SERVER_KEY" in refusal
+        named = {"OPENAI_BASE_URL": f"{url}/v1"}
+        assert "Give it in OPENAI_API_KEY" in cli("load", url, *brief, env=named, code=1).stderr
+        cli("load", url, *brief, env=env | named)
+
+
+@pytest.mark.parametrize(
+    ("url", "base_url", "key"),
+    [
+        ("https://API.openai.com:443/v1", "", "openai"),
+        ("api.openai.com", "", "own"),
+        ("http://api.openai.com:443", "", "own"),
+        ("https://api.openai.com.example", "", "own"),
+        ("https://gateway.example/b", "https://gateway.example/a/v1", "openai"),
+        ("http://gateway.example", "https://gateway.example", "own"),
+        ("127.0.0.1:8001", "http://127.0.0.1:8000", "own"),
+        ("127.0.0.1:8000", "http://[", "own"),
+    ],
+)
+def test_a_key_is_chosen_by_scheme_host_and_port(monkeypatch, url, base_url, key):
+    monkeypatch.setenv("JIDO_SERVER_KEY", "own")
+    monkeypatch.setenv("OPENAI_API_KEY", "openai")
+    monkeypatch.setenv("OPENAI_BASE_URL", base_url)
+    assert (read_address(url).key, read_address(url, "given").key) == (key, "given")
+
+
 def test_a_result_serves_every_command_and_leaks_nothing(folder, monkeypatch):
     (folder / "private.jsonl").write_text('{"text": "confidential merger plans"}\n')
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("JIDO_SERVER_KEY", "sk-secret")
     own = BRIEF | {"prompt_tokens": None, "inputs": "private.jsonl", "save": True, "budget": "4s"}
     (folder / "runs").mkdir()
     with scripted(key="sk-secret", fault="error", every=50) as url:

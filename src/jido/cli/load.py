@@ -20,7 +20,12 @@ if TYPE_CHECKING:
     ),
 )
 @click.argument("address", required=False, metavar="URL")
-@click.option("--server-key", metavar="KEY", help="The key for URL. Default: $OPENAI_API_KEY.")
+@click.option(
+    "--server-key",
+    metavar="KEY",
+    help="The key for URL. Default: $JIDO_SERVER_KEY, or $OPENAI_API_KEY for OpenAI itself and "
+    "the server in $OPENAI_BASE_URL.",
+)
 @switch("--json", "as_json", help="Print the capacity, the points and the notices as JSON.")
 @result_options
 def load(

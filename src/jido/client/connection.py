@@ -41,6 +41,18 @@ class _Patience(Retry):
         return wait_s
 
 
+def _base(url: str) -> str:
+    return url.strip().rstrip("/").removesuffix("/api/v1")
+
+
+def _key_variables(url: str) -> list[str]:
+    """The variables whose key may go to this server. Neither service is sent the other's key."""
+    urls = {name: _base(os.getenv(f"{name}_API_URL", "")).lower() for name in ("JIDO", "ORNN")}
+    if own := [f"{name}_API_KEY" for name in urls if urls[name] == _base(url).lower()]:
+        return own
+    return ["JIDO_API_KEY"] if urls["ORNN"] else ["JIDO_API_KEY", "ORNN_API_KEY"]
+
+
 @dataclass(frozen=True)
 class Server:
     url: str
@@ -50,11 +62,12 @@ class Server:
     def chosen(cls, url: str | None, key: str | None) -> "Server":
         """From the flags, else from the environment. There is no default."""
         url = (url or os.getenv("JIDO_API_URL") or os.getenv("ORNN_API_URL") or "").strip()
-        key = (key or os.getenv("JIDO_API_KEY") or os.getenv("ORNN_API_KEY") or "").strip()
         if not url:
             raise UsageError("there is no default server. Give --url, or set JIDO_API_URL.")
+        variables = _key_variables(url)
+        key = (key or next(filter(None, map(os.getenv, variables)), "")).strip()
         if not key:
-            raise UsageError("the server needs a key. Give --api-key, or set JIDO_API_KEY.")
+            raise UsageError(f"the server needs a key. Give --api-key, or set {variables[0]}.")
         if not re.fullmatch(r"[!-~]{1,500}", key):
             raise UsageError(
                 "the API key has a space or a character that no key has. Copy it again."
@@ -69,7 +82,7 @@ class Server:
             local = ipaddress.ip_address(parts.hostname or "").is_loopback
         if parts.scheme == "http" and not local:
             log.warning("%s is plain HTTP, so the key travels unencrypted.", url)
-        return cls(url.rstrip("/").removesuffix("/api/v1"), key)
+        return cls(_base(url), key)
 
     def upload(self, body: bytes, publish: bool) -> tuple[Receipt, bool]:
         """The receipt, and whether the run is new there. Sending it twice is safe."""

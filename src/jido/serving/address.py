@@ -13,6 +13,7 @@ import psutil
 from jido.errors import UsageError
 
 _ENDPOINTS = ("/chat/completions", "/completions", "/models")
+_OPENAI = "https://api.openai.com"
 _TUNNELS = ("ssh", "autossh", "sshd", "kubectl", "socat", "cloudflared", "tailscaled")
 
 
@@ -60,17 +61,31 @@ def read_address(url: str, key: str | None = None) -> Address:
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise UsageError(
             "the URL is saved in the result, so it may have no user, password or query. "
-            "Give a key in OPENAI_API_KEY or --server-key."
+            "Give a key in --server-key or JIDO_SERVER_KEY."
         )
     path = parts.path.rstrip("/")
     if end := next((each for each in _ENDPOINTS if path.endswith(each)), None):
         path = path.removesuffix(end)
     elif not path:
         path = "/v1"
-    key = (os.environ.get("OPENAI_API_KEY", "") if key is None else key).strip()
+    base = f"{parts.scheme}://{parts.netloc.lower()}{path}"
+    key = (os.environ.get(key_variable(base), "") if key is None else key).strip()
     if not (key.isascii() and key.isprintable()):
         raise UsageError("the server's key has a character that no HTTP header can hold.")
-    return Address(f"{parts.scheme}://{parts.netloc.lower()}{path}", host, port, key or None)
+    return Address(base, host, port, key or None)
+
+
+def key_variable(url: str) -> str:
+    """Where a server's key is read. OpenAI's goes only where OpenAI's own client would send it."""
+    openais = {_origin(_OPENAI), _origin(os.environ.get("OPENAI_BASE_URL", "").strip())}
+    return "OPENAI_API_KEY" if _origin(url) in openais else "JIDO_SERVER_KEY"
+
+
+def _origin(url: str) -> tuple[str, str | None, int] | None:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    return None
 
 
 def _is_own(host: str) -> bool:

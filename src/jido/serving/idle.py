@@ -15,6 +15,7 @@ from jido.analysis.derive.load_notices import FAILURES
 from jido.errors import JidoError, UsageError, unknown_name
 from jido.report.units import cut
 from jido.schema.load import LoadSettings, Outcome, ServerFacts, ServingEngine
+from jido.serving.address import key_variable
 from jido.serving.chat import DIALECTS, MAX_LINE_BYTES, MAX_REPLY_BYTES, Chat, ChatReply
 from jido.serving.prompts import PROBE_TOKENS, Ask, Prompts
 from jido.wording import some
@@ -157,7 +158,7 @@ class IdleServer:
             "unfinished": "If it is only slow, raise --budget or --timeout.",
         }.get(reply.outcome, "See the server's log.")
         if reply.outcome == "unauthorized":
-            advice += " Give it in OPENAI_API_KEY or --server-key."
+            advice += f" Give it in {key_variable(address.base)} or --server-key."
         said = f" ({said})" if said else ""
         return f"a request to {address.name} {FAILURES[reply.outcome]}{said}.\n{advice}"
 

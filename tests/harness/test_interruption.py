@@ -2,13 +2,19 @@
 
 import json
 import signal
+from types import SimpleNamespace
 
 import pytest
 
 import jido
+from jido.analysis.opening import open_paths
+from jido.harness.session import execute
+from jido.kernels.job import make_job
 from tests.support.interrupting import OPTIONS, interrupt
 
 pytestmark = pytest.mark.slow
+
+QUICK = ("--shape=32x32x32", "--dtype=fp32", "--backend=numpy", "--iterations=4")
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
@@ -51,3 +57,32 @@ def test_resume_refuses_what_would_not_compare(cli, folder):
         (folder / "other.json").write_text(saved.replace(f'"{value}"', '"0"'))
         assert words in cli("run", "--resume=other.json", code=1).stderr
     assert (folder / "out.json").read_text() == saved
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_finished_result_is_kept_until_its_successor_is_complete(cli, folder, number):
+    cli("run", *QUICK, "-o", "out.json")
+    baseline, kept = (folder / "out.json").read_bytes(), folder / "out.json.last-finished"
+    assert (str(kept) in interrupt(folder, number)[1]) == (number == signal.SIGINT)
+    assert str(kept) in cli("report", "out.json").stderr
+    cli("compare", kept, kept)
+    assert [each.complete for each in open_paths([folder])] == [False]
+
+    (folder / "stalled").unlink()
+    interrupt(folder, number)
+    assert kept.read_bytes() == baseline
+    assert kept.name not in cli("run", "--resume=out.json").stderr
+    assert not kept.exists()
+
+
+def test_a_run_that_spent_its_budget_is_kept_while_it_is_resumed(cli, folder):
+    cli("run", *QUICK, "--budget=0.01", "-o", "out.json")
+    before = (folder / "out.json").read_bytes()
+
+    def crash(session):
+        session.begin()
+        raise MemoryError
+
+    with pytest.raises(MemoryError):
+        execute(SimpleNamespace(result=make_job({}, "out.json").result, measure=crash))
+    assert (folder / "out.json.last-finished").read_bytes() == before

@@ -18,7 +18,7 @@ from jido.schema.result import Result
 
 _log = logging.getLogger(__name__)
 
-_COMPANIONS = (".journal", ".draft", ROSTER_FILE, BETWEEN_FILE)
+_COMPANIONS = (".journal", ".draft", store.LAST_FINISHED, ROSTER_FILE, BETWEEN_FILE)
 _MAX_NAMED = 20
 
 
@@ -43,7 +43,10 @@ def result_in(document: Any, file: Path, samples: bool = True) -> Result:
                 for timing in filter(None, map(case.get, ("timing", "clock_timing"))):
                     for each in timing["rounds"]:
                         each["samples_s"] = [median(each["samples_s"])]
-    return store.from_document(document, file)
+    result = store.from_document(document, file)
+    if not result.complete:  # A run that was killed could not say it.
+        store.mention_last_finished(file.resolve())
+    return result
 
 
 def open_paths(

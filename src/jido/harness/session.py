@@ -1,6 +1,5 @@
 """One invocation's work on a result: begin or resume it, lock its file, journal it and save it."""
 
-import logging
 import os
 import threading
 import uuid
@@ -25,8 +24,6 @@ from jido.schema.settings import Settings
 PathLike = str | os.PathLike[str]
 
 RESULTS_FOLDER = "jido-results"
-
-log = logging.getLogger("jido")
 
 
 def _is_folder(output: PathLike) -> bool:
@@ -130,9 +127,9 @@ def execute(
     if result.complete and not (output and save):
         return result
     path = destination(result, output) if save else None
-    with _locked(path) if path else nullcontext():
+    with _replacing(path) if path else nullcontext():
         if path and result.complete:
-            _make_room(path, result)
+            store.set_aside(path, result)
             store.save(result, path)
             return result
         session = Session(job, path, on_progress)
@@ -164,9 +161,16 @@ def _locked(path: Path) -> Iterator[None]:
                 beside.unlink()
 
 
-def _make_room(path: Path, result: Result) -> None:
-    if aside := store.set_aside_unfinished(path, result):
-        log.warning("%s held an unfinished run, which is now %s.", path.name, aside.name)
+@contextmanager
+def _replacing(path: Path) -> Iterator[None]:
+    """The earlier finished result is dropped only once a complete one is saved in its place."""
+    with _locked(path):
+        try:
+            yield
+            with suppress(OSError):
+                store.last_finished_path(path).unlink()
+        finally:
+            store.mention_last_finished(path)
 
 
 class Session:
@@ -196,7 +200,7 @@ class Session:
         """Call once workers have started, so that a run that cannot start leaves no file."""
         if not self._begun:
             if self._path:
-                _make_room(self._path, self.result)
+                store.set_aside(self._path, self.result)
             self._begun = True
             self.save()
 

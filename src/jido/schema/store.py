@@ -6,7 +6,9 @@ run costs time in proportion to its cases, and a kill at any moment loses only t
 """
 
 import json
+import logging
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,13 +22,27 @@ from pydantic import ValidationError
 from jido.errors import JidoError, UsageError, failing_to
 from jido.schema.result import SCHEMA_VERSION, Case, Result
 
+log = logging.getLogger("jido")
+
 MAX_FILE_BYTES = 2 << 30
+LAST_FINISHED = ".last-finished"
+"""It follows `.json`, so that what gathers a folder's results does not count the file."""
 
 _PIECE_BYTES = 1 << 20
 
 
 def journal_path(path: Path) -> Path:
     return path.with_name(path.name + ".journal")
+
+
+def last_finished_path(path: Path) -> Path:
+    """Where the finished result that was at `path` waits until a new run there is complete."""
+    return path.with_name(path.name + LAST_FINISHED)
+
+
+def mention_last_finished(path: Path) -> None:
+    if os.path.exists(kept := last_finished_path(path)):
+        log.warning("the last finished result of %s is kept as %s.", path.name, kept)
 
 
 def load(path: str | os.PathLike[str]) -> Result:
@@ -125,16 +141,23 @@ def check_writable(path: Path) -> None:
         _draft_path(path).unlink()
 
 
-def set_aside_unfinished(path: Path, result: Result) -> Path | None:
-    """Keep an interrupted run that `result` is about to replace: --resume is easily forgotten."""
+def set_aside(path: Path, result: Result) -> None:
+    """Keep the run that `result` is about to replace.
+
+    An interrupted run is kept for good, since --resume is easily forgotten.
+    """
     if not holds_something(path):
-        return None
+        return
+    earlier = None
     with suppress(JidoError):  # A damaged one can be mended, so it is kept too.
         earlier = load(path)
-        if earlier.run_id == result.run_id and earlier.duration_s == result.duration_s:
-            return None
-        if earlier.complete or not earlier.results:
-            return None
+    if earlier and earlier.complete:
+        with failing_to(f"write {last_finished_path(path)}"):
+            path.replace(last_finished_path(path))
+        return
+    same = earlier and (earlier.run_id, earlier.duration_s) == (result.run_id, result.duration_s)
+    if earlier and (same or not earlier.results):
+        return
     marks = chain(["unfinished"], (f"unfinished-{number}" for number in count(2)))
     names = (path.with_name(f"{path.stem}.{mark}{path.suffix}") for mark in marks)
     aside = next(name for name in names if not os.path.lexists(name))
@@ -142,7 +165,12 @@ def set_aside_unfinished(path: Path, result: Result) -> Path | None:
         if journal_path(path).exists():
             shutil.copy(journal_path(path), journal_path(aside))
         shutil.copy(path, aside)
-    return aside
+    log.warning("%s held an unfinished run, which is now %s.", path.name, aside.name)
+
+
+def set_aside_from(path: Path) -> Path:
+    """The file that an unfinished run was begun in."""
+    return path.with_name(re.sub(r"(?<=.)\.unfinished(-\d+)?(?=(\.[^.]+)?$)", "", path.name))
 
 
 def _draft_path(path: Path) -> Path:

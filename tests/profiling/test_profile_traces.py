@@ -183,3 +183,15 @@ def test_names_from_a_trace_stay_text(cli, folder):
     assert "my::<script>" not in cli("report", "p.json", "--html=-").stdout
     assert "\nb = 1" not in (folder / "s.toml").read_text()
     assert "from another machine" in text_of(run.document(jido.load("p.json")))
+
+
+def test_a_suite_is_replaced_only_until_it_is_edited(cli, folder):
+    saved(folder, [event("aten::mm", 40, 9, **SMALL)], "t.json")
+    for _ in range(2):
+        cli("profile", "t.json", "--write=s.toml")
+    suite = folder / "s.toml"
+    written = suite.read_text()
+    for edited in (written.replace("count = 1", "count = 2"), written + "# Mine.\n"):
+        suite.write_text(edited)
+        assert "your own work" in cli("profile", "t.json", "--write=s.toml", code=2).stderr
+        assert suite.read_text() == edited

@@ -206,6 +206,23 @@ def test_only_jidos_own_files_are_replaced_or_removed(cli, folder):
 
 
 @pytest.mark.slow
+def test_an_edited_file_is_neither_replaced_nor_removed(cli, folder):
+    on_gpu = ("recommend", "--replay", h100(folder), "--write=out")
+    cli(*on_gpu)
+    script = folder / "out/vllm.sh"
+    script.write_text(edited := script.read_text().replace("vllm serve", "nice vllm serve"))
+    assert "vllm.sh is not jido's" in cli(*on_gpu, code=1).stderr
+    cli("recommend", "--replay", mac(folder), "--write=out")
+    assert script.read_text() == edited
+
+
+def test_a_file_without_a_seal_is_replaced_if_nothing_is_lost(folder):
+    settings = ask(h100(folder)).settings
+    (folder / "vllm.sh").write_text(files.contents(settings)["vllm.sh"])
+    assert "vllm.sh" in files.write(settings, folder)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [

@@ -6,6 +6,7 @@ from pathlib import Path
 from jido.analysis.comparison.ranking import Row
 from jido.analysis.derive.profile import add_replay_times
 from jido.analysis.grouping import grouped
+from jido.config.seal import is_unedited, sealed
 from jido.config.suite import suite_text
 from jido.errors import JidoError, UsageError, failing_to
 from jido.harness.session import PathLike
@@ -16,7 +17,6 @@ from jido.schema.result import Result
 from jido.schema.settings import Selection
 
 _COVERED, _LEAST_SHARE, _MOST_ROWS = 0.9, 0.005, 24
-_SUITE_MARK = "# Written by jido profile"
 
 
 def heaviest(profile: ModelProfile) -> list[Operator]:
@@ -63,13 +63,13 @@ def _why_not(
 
 
 def check_suite_path(given: PathLike) -> Path:
-    """Only an earlier suite of `jido profile` may be replaced."""
+    """Only an unedited suite of `jido profile` may be replaced."""
     path = Path(given).expanduser()
     with failing_to(f"write {path}", UsageError):
-        if store.holds_something(path):
-            with path.open("rb") as file:
-                if file.read(len(_SUITE_MARK)) != _SUITE_MARK.encode():
-                    raise UsageError(f"{path} exists. Give --write another name.")
+        if store.holds_something(path) and not is_unedited(path, "profile"):
+            raise UsageError(
+                f"{path} exists, and may hold your own work. Move it, or give --write another name."
+            )
         path.resolve().parent.stat()
     return path.resolve()
 
@@ -91,6 +91,7 @@ def write_suite(profile: ModelProfile, path: Path) -> None:
         raise JidoError(f"{path.name} was not written: none of the operators is one of jido's.")
     covered = share(sum(row.share for row in rows))
     phases = " and ".join(each.name for each in profile.phases)
-    head = f"{_SUITE_MARK}, for one pass of {plain(profile.model)} ({plain(phases)}).\n"
+    head = f"# Written by jido profile, for one pass of {plain(profile.model)} ({plain(phases)}).\n"
     head += f"# These cases were {covered} of its time. Run them with jido run --suite.\n"
-    store.replace_file(path, [head, suite_text({}, list(_tables(rows)))])
+    check_suite_path(path)  # Again, since it may have been edited during the run.
+    store.replace_file(path, [sealed(head + suite_text({}, list(_tables(rows))), "profile")])

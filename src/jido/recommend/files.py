@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from jido.config.seal import is_unedited, sealed
 from jido.errors import JidoError, failing_to
 from jido.schema.recommendation import EngineSettings, Launch
 
@@ -92,22 +93,26 @@ def _is_program(name: str) -> bool:
     return name.endswith(".sh") and name != "env.sh"
 
 
-def _is_ours(path: Path) -> bool:
-    with path.open("rb") as file:
-        return _MARK.encode() in file.read(64)
+def _is_ours(path: Path, text: str | None) -> bool:
+    """A file without a seal, as earlier releases wrote, may go if `text` says all that it says."""
+    return is_unedited(path, "recommend") or path.read_text("utf-8", "surrogateescape") == text
 
 
 def write(settings: EngineSettings, folder: Path) -> list[str]:
-    """Replaces or removes the files of an earlier recommendation, and no others."""
+    """Replaces or removes the unedited files of an earlier recommendation, and no others."""
     files = contents(settings)
     with failing_to(f"write in {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-        foreign = [n for n in files if (folder / n).exists() and not _is_ours(folder / n)]
+        foreign = [n for n in files if (folder / n).exists() and not _is_ours(folder / n, files[n])]
         if clash := next((name for name in foreign if files[name]), None):
-            raise JidoError(f"{folder / clash} is not jido's. Move it, or choose another --write.")
+            raise JidoError(
+                f"{folder / clash} is not jido's, or may have been edited. "
+                "Move it, or choose another --write."
+            )
         for name, text in files.items():
             if text:
-                (folder / name).write_bytes(text.encode(errors="surrogateescape"))
+                whole = sealed(text, "recommend")
+                (folder / name).write_bytes(whole.encode(errors="surrogateescape"))
                 if _is_program(name):
                     (folder / name).chmod(0o755)
             elif name not in foreign:

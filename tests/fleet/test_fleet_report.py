@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jido.analysis.opening import open_result
 from jido.cli.fleet_view import table
 from jido.errors import UsageError
 from jido.fleet.assess import assess
 from jido.fleet.between import pairings
-from jido.fleet.hosts import load_roster, read_hosts
+from jido.fleet.hosts import load_roster, read_hosts, save_roster
 from jido.fleet.outliers import judge_between
 from jido.qualify.bench import blank_case
 from jido.report import terminal
@@ -132,6 +133,27 @@ def test_a_damaged_file_is_a_node_with_no_result(tmp_path, content):
     assert "measured: 2 slow or bad: 0 no result: 1" in said(report)
 
 
+@pytest.mark.parametrize("state", ["waiting", "running", "cancelled", "lost"])
+def test_a_node_with_no_finished_result_fails_the_gate(cli, folder, state):
+    fleet = shutil.copytree(DATA / "fleet-v1", folder / "f")
+    roster = load_roster(fleet)
+    roster.nodes["d"] = Member(state=state)
+    save_roster(roster, fleet)
+    done = cli("fleet", "report", "f", "--exclude", "--fail-on-outliers", code=3)
+    assert "d" in done.stdout.strip().split(",")
+    assert "d has no result" in done.stderr
+
+
+def test_results_that_were_set_aside_are_no_nodes(tmp_path):
+    whole, half = json.dumps(a_run()), json.dumps(a_run(complete=False))
+    files = {"a.json": whole, "a.unfinished.json": half, "a.unfinished-2.json": "{"}
+    files |= {"b.json": half, "b.json.last-finished": whole}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    report = assess(tmp_path)
+    assert ([group.nodes for group in report.groups], report.exclude) == ([["a"]], ["b"])
+
+
 def test_a_damaged_file_of_the_links_leaves_the_rest_of_the_report(tmp_path):
     folder = shutil.copytree(DATA / "fleet-v1", tmp_path / "f")
     (folder / BETWEEN_FILE).write_text("{")
@@ -167,9 +189,10 @@ def test_any_folder_is_grouped_by_hardware_and_each_host_counts_once(tmp_path):
     (tmp_path / "half.json").write_text(json.dumps(a_run(complete=False)))
     (tmp_path / "notes.txt").write_text("hello")
     report = assess(tmp_path)
-    assert [group.nodes for group in report.groups] == [["host-1", "twin"], ["other"]]
-    assert (list(report.missing), report.exclude) == (["half"], [])
-    assert "may be one machine: host-1, twin" in report.groups[0].notes[-1]
+    unnamed = f"machine-{open_result(tmp_path / 'twin.json').machine.id}"
+    assert [group.nodes for group in report.groups] == [[unnamed, "twin"], ["other"]]
+    assert (list(report.missing), report.exclude) == (["half"], ["half"])
+    assert f"may be one machine: {unnamed}, twin" in report.groups[0].notes[-1]
     assert report.groups[1].notes[0].startswith("Not compared")
 
 

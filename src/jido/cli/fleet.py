@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 _NOT_FOR_NODES = ("dry_run", "listing", *RESULT_OPTIONS)
 _GATE_OPTIONS = ("--require", "--expect", "--quick", "--fail-on")
 
-_gate_option = switch("--fail-on-outliers", help="Exit with 3 if a node is slow, failing or lost.")
+_gate_option = switch(
+    "--fail-on-outliers", help="Exit with 3 if a node is slow or failing, or has no result."
+)
 _fleet_options = together(
     switch(
         "--slurm",
@@ -123,7 +125,10 @@ def _arguments(command: click.Command, options: Mapping[str, Any]) -> list[str]:
 
 
 def _gate(report: "FleetReport") -> list[str]:
-    return [f"{name} is slow, failing or lost" for name in report.exclude]
+    return [
+        f"{name} has no result" if name in report.missing else f"{name} is slow, failing or lost"
+        for name in report.exclude
+    ]
 
 
 def _dispatch(command: click.Command, given: dict[str, Any]) -> int:
@@ -218,7 +223,7 @@ def fleet_qualify(**given: Any) -> int:
 @click.option("--html", metavar="FILE", help="Write one page that opens offline. Use - for stdout.")
 @switch("--markdown", help="Print Markdown.")
 @switch("--json", "as_json", help="Print the report as JSON.")
-@switch("--exclude", help="Print only the bad nodes, as a list for Slurm's --exclude.")
+@switch("--exclude", help="Print only the bad and unmeasured nodes, for Slurm's --exclude.")
 @switch("--plain", help="No colour, and 80 columns on any terminal.")
 @_gate_option
 def fleet_report(

@@ -60,8 +60,7 @@ def assess(folder: Path) -> FleetReport:
             report.between = report.between or Between(nodes=[])
             report.between.faults.append(f"{name} was {member.detail}")
     named = {each.node for p in (*report.groups, report.between) if p for each in p.outliers}
-    lost = {name for name, member in missing.items() if member.state == "lost"}
-    report.exclude = sorted(named | lost, key=_natural)
+    report.exclude = sorted({*named, *missing}, key=_natural)
     return report
 
 
@@ -83,14 +82,14 @@ def _read(folder: Path) -> tuple[list[Digest], dict[str, Member]]:
     unread: list[Path] = []
     unusable, seen = {}, set()
     for path, result in results_under(folder, samples=False, unread=unread):
-        name = node_name(result, path, folder)
+        name = node_name(result, path if result.complete else store.set_aside_from(path), folder)
         key = name, result.machine.host_id, kind_of_result(result)
         if not result.complete:
             unusable[name] = Member(state="cancelled", detail="its result is unfinished")
         elif key not in latest or latest[key].created_at < result.created_at:
             latest[key] = digest(result, path, name, known)
         seen.add(key[:2])
-    for path in filter(_was_a_result, unread):
+    for path in map(store.set_aside_from, filter(_was_a_result, unread)):
         unusable[path.relative_to(folder).with_suffix("").as_posix()] = _DAMAGED
     hosts = Counter(name for name, _ in seen)
     for each in latest.values():

@@ -115,4 +115,4 @@ class FleetReport(Record):
     missing: dict[str, Member] = {}
     between: Between | None = None
     exclude: list[str] = []
-    """Outliers and lost nodes."""
+    """Outliers, and nodes with no finished result."""

@@ -123,7 +123,8 @@ def test_a_published_config_without_a_formula_is_built():
     pytest.importorskip("transformers", "5.27")
     found = read_config(PUBLISHED / "deepseek-ai--DeepSeek-V4-Flash_config.json")
     assert (found.parameters, found.active_experts) == (284_332_230_231, 6)
-    assert footprint.as_published(found) is None  # Its experts are not in its method's fp8.
+    # Its experts are in MXFP4, and not in its method's fp8.
+    assert found.expert_bytes == found.expert_parameters * 4.25 / 8
 
 
 @needs_shared

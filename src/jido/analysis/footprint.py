@@ -88,16 +88,18 @@ def as_dtype(model: Geometry, dtype: str) -> Weights:
 
 
 def as_published(model: Geometry) -> Weights | None:
-    """Of a checkpoint that is quantised already. Groups of weights share a scale and a zero."""
+    """Of a checkpoint that is quantised already. None if its size is unknown."""
     if model.quantization is None:
         return None
     if model.checkpoint_bytes:
         lookup = min(2 * (model.lookup_parameters + model.tower_parameters), model.checkpoint_bytes)
         share = model.expert_parameters / max(model.parameters - model.lookup_parameters, 1)
-        experts = share * (model.checkpoint_bytes - lookup)
+        lookup = lookup if model.lookup_bytes is None else model.lookup_bytes
+        experts = model.expert_bytes or share * (model.checkpoint_bytes - lookup)
         return Weights(model.quantization, model.checkpoint_bytes, lookup, experts)
     if model.quantization_bits is None:
         return None
+    # Only older results have a width in place of a size, and their figures must stay as they were.
     bits = model.quantization_bits + 0.25 * (model.quantization_bits < 8)
     return _weights(
         model.quantization, model, 16 if model.quantization == "mxfp4" else bits, 16, 16

@@ -1,7 +1,7 @@
 """A config.json's sizes, added up block by block. Most biases and small norms are left out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jido.model_sizes import layer_plan
@@ -9,12 +9,12 @@ from jido.model_sizes.keys import Keys
 from jido.model_sizes.layer_plan import (
     CHOSEN,
     EXPERTS,
-    Down,
     Family,
     LayerCache,
     cache_fields,
     down_projections,
 )
+from jido.model_sizes.matrices import Kind, Matrix
 
 HEADS = ("num_attention_heads", "n_head", "n_heads")
 INNER = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
@@ -28,14 +28,17 @@ _SHARED = (
 
 @dataclass(frozen=True)
 class _LayerPart:
-    parameters: int
-    """Without routed experts."""
+    matrices: list[Matrix]
     cache: LayerCache | None = None
     state: int = 0
-    routed: int = 0
     inner: int = 0
     """The feed-forward width that one token meets."""
-    down: tuple[Down, ...] = ()
+    others: int = 0
+    """The parameters outside its matrices."""
+
+
+def _block(name: str, **shapes: tuple[int, int]) -> list[Matrix]:
+    return [Matrix(f"{name}.{own}", *shape) for own, shape in shapes.items() if all(shape)]
 
 
 def head_sizes(keys: Keys, width: int) -> dict[str, Any]:
@@ -61,18 +64,24 @@ def head_sizes(keys: Keys, width: int) -> dict[str, Any]:
 def _attention(keys: Keys, family: Family, width: int, kind: str, borrows: bool) -> _LayerPart:
     heads, kv_heads, size, value, latent = head_sizes(keys, width).values()
     window = layer_plan.window(keys) if kind == "sliding" else None
-    count = heads * value * width
+    shapes = {"o_proj": (width, heads * value)}
     if latent:
-        rank, query_rank = keys.need("kv_lora_rank"), keys.number("q_lora_rank")
-        count += query_rank * (width + heads * size) if query_rank else width * heads * size
-        count += width * latent + heads * rank * (keys.need("qk_nope_head_dim") + value)
-        return _LayerPart(count, LayerCache(1, latent, window))
-    count += width * heads * size * (2 if family.get("gated") else 1)
+        rank = keys.need("kv_lora_rank")
+        if query_rank := keys.number("q_lora_rank"):
+            shapes |= {"q_a_proj": (query_rank, width), "q_b_proj": (heads * size, query_rank)}
+        else:
+            shapes["q_proj"] = heads * size, width
+        shapes["kv_a_proj_with_mqa"] = latent, width
+        shapes["kv_b_proj"] = heads * (keys.need("qk_nope_head_dim") + value), rank
+        return _LayerPart(_block("self_attn", **shapes), LayerCache(1, latent, window))
+    shapes["q_proj"] = heads * size * (2 if family.get("gated") else 1), width
     if borrows:
-        return _LayerPart(count)
-    one_matrix = kind == "full" and keys.flag("attention_k_eq_v")
-    count += width * kv_heads * (size if one_matrix else size + value)
-    return _LayerPart(count, LayerCache(kv_heads, kv_heads * (size + value), window))
+        return _LayerPart(_block("self_attn", **shapes))
+    shapes["k_proj"] = kv_heads * size, width
+    if not (kind == "full" and keys.flag("attention_k_eq_v")):
+        shapes["v_proj"] = kv_heads * value, width
+    cache = LayerCache(kv_heads, kv_heads * (size + value), window)
+    return _LayerPart(_block("self_attn", **shapes), cache)
 
 
 def _mamba2(keys: Keys, width: int) -> _LayerPart:
@@ -86,8 +95,11 @@ def _mamba2(keys: Keys, width: int) -> _LayerPart:
         inner = heads * keys.need("mamba_head_dim", "mamba_d_head")
     kernel = keys.need("conv_kernel", "mamba_d_conv")
     mixed = inner + 2 * keys.need("n_groups", "mamba_n_groups") * size
-    count = width * (2 * inner + mixed + heads) + mixed * (kernel + 1) + 3 * heads + inner
-    return _LayerPart(count, state=(kernel - 1) * mixed + inner * size)
+    return _LayerPart(
+        _block("mamba", in_proj=(inner + mixed + heads, width), out_proj=(width, inner)),
+        state=(kernel - 1) * mixed + inner * size,
+        others=mixed * (kernel + 1) + 3 * heads + inner,
+    )
 
 
 def _delta(keys: Keys, width: int) -> _LayerPart:
@@ -95,8 +107,15 @@ def _delta(keys: Keys, width: int) -> _LayerPart:
     heads, size = keys.need("linear_num_value_heads"), keys.need("linear_key_head_dim")
     inner, kernel = heads * keys.need("linear_value_head_dim"), keys.need("linear_conv_kernel_dim")
     mixed = inner + 2 * keys.need("linear_num_key_heads") * size
-    count = width * (2 * inner + mixed + 2 * heads) + mixed * kernel
-    return _LayerPart(count, state=(kernel - 1) * mixed + inner * size)
+    matrices = _block(
+        "linear_attn",
+        in_proj_qkv=(mixed, width),
+        in_proj_z=(inner, width),
+        in_proj_b=(heads, width),
+        in_proj_a=(heads, width),
+        out_proj=(width, inner),
+    )
+    return _LayerPart(matrices, state=(kernel - 1) * mixed + inner * size, others=mixed * kernel)
 
 
 def _inner(keys: Keys, family: Family, width: int) -> int:
@@ -105,27 +124,27 @@ def _inner(keys: Keys, family: Family, width: int) -> int:
     return keys.need(*INNER)
 
 
-def _dense(family: Family, width: int, inner: int) -> _LayerPart:
-    count = family.get("matrices", 3) * width * inner
-    return _LayerPart(count, inner=inner, down=((inner, width * inner, False),))
+def _feed_forward(name: str, family: Family, width: int, inner: int) -> list[Matrix]:
+    gate = inner if family.get("matrices", 3) == 3 else 0
+    return _block(name, gate_proj=(gate, width), up_proj=(inner, width), down_proj=(width, inner))
 
 
 def _sparse(keys: Keys, family: Family, width: int) -> _LayerPart:
-    experts, matrices = keys.need(*EXPERTS), family.get("matrices", 3)
+    experts = keys.need(*EXPERTS)
     narrow = keys.number("moe_intermediate_size") or _inner(keys, family, width)
     copies = keys.number("n_shared_experts", "moe_num_shared_experts") or 0
     shared = keys.number(*_SHARED) or narrow * copies
     if family.get("gemma4"):
         shared = _inner(keys, family, width)
-    latent = keys.number("moe_latent_size")
-    count = width * (matrices * shared + experts + 2 * (latent or 0))
-    matrix = experts * narrow * (latent or width)
-    return _LayerPart(
-        count,
-        routed=matrices * matrix,
-        inner=min(experts, keys.need(*CHOSEN)) * narrow + shared,
-        down=((narrow, matrix, True), (shared, width * shared, False)),
-    )
+    latent = keys.number("moe_latent_size") or 0
+    expert = _feed_forward("mlp.experts", family, latent or width, narrow)
+    matrices = [
+        Matrix("mlp.gate", experts, width, "router"),
+        *(replace(each, kind="routed", copies=experts) for each in expert),
+        *_feed_forward("mlp.shared_experts", family, width, shared),
+        *_block("mlp", fc1_latent_proj=(latent, width), fc2_latent_proj=(width, latent)),
+    ]
+    return _LayerPart(matrices, inner=min(experts, keys.need(*CHOSEN)) * narrow + shared)
 
 
 def _own_keys(keys: Keys, family: Family, kind: str, number: int) -> Keys:
@@ -152,53 +171,78 @@ def _own_keys(keys: Keys, family: Family, kind: str, number: int) -> Keys:
     return keys.overlaid(own) if own else keys
 
 
-def _parts(common: Keys, family: Family, layers: int, width: int) -> Iterator[_LayerPart]:
+def _parts(
+    common: Keys, family: Family, layers: int, width: int
+) -> Iterator[tuple[int, _LayerPart]]:
+    """Each block, with the number of its layer."""
     kinds = layer_plan.layer_kinds(common, family, layers)
     sparse = layer_plan.sparse_layers(common, layers)
     borrowing = (common.number("num_kv_shared_layers") or 0) if family.get("gemma4") else 0
     for number, kind in enumerate(kinds):
         keys, borrows = _own_keys(common, family, kind, number), number >= layers - borrowing
         if kind == "recurrent":
-            yield _mamba2(keys, width) if family["recurrent"] == "mamba2" else _delta(keys, width)
+            yield number, (_mamba2 if family["recurrent"] == "mamba2" else _delta)(keys, width)
         elif kind in ("full", "sliding"):
-            yield _attention(keys, family, width, kind, borrows)
+            yield number, _attention(keys, family, width, kind, borrows)
         if family.get("blocks") and kind not in ("dense", "sparse"):
             continue
         if kind == "sparse" or (sparse[number] and not family.get("blocks")):
-            yield _sparse(keys, family, width)
+            yield number, _sparse(keys, family, width)
             continue
         # Llama 4 and Granite name the width of their dense layers apart.
         inner = keys.number("intermediate_size_mlp") or _inner(keys, family, width)
         if keys.text("model_type") == "granitemoehybrid":
             inner = keys.need("shared_intermediate_size")
-        yield _dense(
-            family, width, inner * (2 if borrows and keys.flag("use_double_wide_mlp") else 1)
-        )
+        inner *= 2 if borrows and keys.flag("use_double_wide_mlp") else 1
+        yield number, _LayerPart(_feed_forward("mlp", family, width, inner), inner=inner)
+
+
+def _outside_blocks(keys: Keys, family: Family, outline: dict[str, Any]) -> Iterator[Matrix]:
+    layers, width, vocabulary = outline["layers"], outline["width"], outline["vocabulary"]
+    yield Matrix("embed_tokens", vocabulary, width, "table")
+    if not keys.flag("tie_word_embeddings"):
+        yield Matrix("lm_head", vocabulary, width, "output")
+    if family.get("positions"):
+        yield Matrix("embed_positions", outline["max_context"] or 0, width, "table")
+    if family.get("gemma4"):
+        extra = keys.number("hidden_size_per_layer_input") or 0
+        rows = keys.number("vocab_size_per_layer_input") or 0
+        yield Matrix("embed_tokens_per_layer", rows, layers * extra, "table")
+        yield Matrix("per_layer_model_projection", layers * extra, width)
+        for number in range(layers):
+            yield Matrix(f"layers.{number}.per_layer_input_gate", extra, width)
+            yield Matrix(f"layers.{number}.per_layer_projection", width, extra)
 
 
 def sizes(keys: Keys, family: Family, outline: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a geometry beyond its `outline`."""
-    layers, width, vocabulary = outline["layers"], outline["width"], outline["vocabulary"]
+    """The fields of a geometry beyond its `outline`, and its `matrices`."""
+    width = outline["width"]
     # A model without dense layers still names their width.
     keys.asked.update((*INNER, "intermediate_size_mlp"))
-    parts = list(_parts(keys, family, layers, width))
-    rows = 0 if keys.flag("tie_word_embeddings") else vocabulary
-    positions = (outline["max_context"] or 0) if family.get("positions") else 0
-    lookups = width * (rows + positions)
+    matrices, parts = list(_outside_blocks(keys, family, outline)), []
+    for number, part in _parts(keys, family, outline["layers"], width):
+        parts.append(part)
+        matrices += [replace(each, name=f"layers.{number}.{each.name}") for each in part.matrices]
     # Each block has a norm before it, as has the output layer.
-    count = sum(part.parameters + width for part in parts) + width * (vocabulary + 1)
-    if family.get("gemma4"):
-        extra = keys.number("hidden_size_per_layer_input") or 0
-        lookups += layers * extra * (keys.number("vocab_size_per_layer_input") or 0)
-        count += 3 * layers * extra * width
-    routed = sum(part.routed for part in parts)
+    others = sum(part.others + width for part in parts) + width
+    tied = outline["vocabulary"] * width if keys.flag("tie_word_embeddings") else 0
+    widest = max(parts, key=lambda part: (_count(part.matrices, "routed"), part.inner))
     return {
-        "parameters": count + lookups + routed,
-        "lookup_parameters": lookups,
-        "expert_parameters": routed,
-        "feed_forward": max(parts, key=lambda part: (part.routed, part.inner)).inner or width,
+        "matrices": matrices,
+        "parameters": sum(each.parameters for each in matrices) + others,
+        "lookup_parameters": _count(matrices, "table") - tied,
+        "expert_parameters": _count(matrices, "routed"),
+        "feed_forward": widest.inner or width,
         **head_sizes(keys, width),
         **cache_fields([part.cache for part in parts if part.cache]),
         "state_values": sum(part.state for part in parts),
-        "down_projections": down_projections(each for part in parts for each in part.down),
+        "down_projections": down_projections(
+            (each.columns, each.parameters, each.kind == "routed")
+            for each in matrices
+            if each.name.endswith(".down_proj")
+        ),
     }
+
+
+def _count(matrices: list[Matrix], kind: Kind) -> int:
+    return sum(each.parameters for each in matrices if each.kind == kind)

@@ -6,8 +6,9 @@ A config.json is sized by its family's formula, its tensors or transformers, or 
 import json
 import re
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,22 @@ from pydantic import ValidationError
 from jido import tables
 from jido.config.values import read_file
 from jido.errors import UsageError
-from jido.model_sizes import checkpoint, formula, gguf_header, layer_plan, meta_device
+from jido.model_sizes import (
+    checkpoint,
+    formula,
+    gguf_header,
+    layer_plan,
+    meta_device,
+    quantized,
+    schemes,
+    towers,
+)
 from jido.model_sizes.keys import Keys, UnknownStructure
 from jido.schema.geometry import Geometry
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_METHOD_BITS = {"fp8": 8, "fbgemm_fp8": 8, "mxfp4": 4}
+_TEXT_PARTS = ("text_config", "llm_config")
+_SAME_BYTES = 0.03
 _GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration")
 _LAYERS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers")
 _STRUCTURE = re.compile(
@@ -35,25 +46,9 @@ _NO_SIZE = re.compile(
 )
 
 
-def _quantization(config: dict[str, Any]) -> tuple[str | None, int | None]:
-    if not isinstance(section := config.get("quantization_config"), dict):
-        return None, None
-    keys = Keys(section)
-    method = keys.text("quant_method") or "quantized"
-    bits = keys.number("bits", "w_bit") or _METHOD_BITS.get(method)
-    bits = bits or next((n for n in (4, 8) if keys.flag(f"load_in_{n}bit")), None)
-    groups = section.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else ():
-        if isinstance(group, dict) and isinstance(group.get("weights"), dict):
-            bits = bits or Keys(group["weights"]).number("num_bits")
-    if config.get("expert_dtype") not in (None, method):
-        return method, None  # Most of the weights are of another width than the method's.
-    return method, bits
-
-
 def _language_part(config: dict[str, Any]) -> dict[str, Any]:
     classes = str(config.get("architectures") or "CausalLM")
-    inner = next((config[key] for key in ("text_config", "llm_config") if config.get(key)), config)
+    inner = next((config[key] for key in _TEXT_PARTS if config.get(key)), config)
     known = str(config.get("model_type")) in tables.load("families")["config"]
     if config.get("is_encoder_decoder") or not (known or _GENERATES.search(classes)):
         raise ValueError("it is not a decoder that generates text")
@@ -137,13 +132,37 @@ def _experts(keys: Keys, fields: dict[str, Any]) -> dict[str, Any]:
     return {"active_parameters": active, "experts": experts, "active_experts": chosen}
 
 
-def _describe(config: dict[str, Any], folder: Path | None) -> Geometry:
+def _real_bytes(
+    stored: checkpoint.Safetensors | None, folder: Path | None, fields: dict[str, Any]
+) -> int | None:
+    """The size of a quantised checkpoint by its files, or else by its index."""
+    if stored:
+        return stored.size_bytes
+    total = checkpoint.indexed_bytes(folder, fields["layers"]) if folder else None
+    # Some quantisers copy the original's index, or count two bytes for each fp8 weight.
+    count = fields["parameters"] + fields["tower_parameters"]
+    return total if total and count / 8 < total < 1.95 * count else None
+
+
+def _published_bytes(estimate: Callable[[], dict[str, int]], real: int | None) -> dict[str, int]:
+    """The real size wins. The estimate then only shares it out, if the two agree."""
+    if real is None:
+        return estimate()
+    with suppress(UnknownStructure, ValueError):
+        parts = estimate()
+        if abs(parts["checkpoint_bytes"] / real - 1) < _SAME_BYTES:
+            return parts | {"checkpoint_bytes": real}
+    return {"checkpoint_bytes": real}
+
+
+def _describe(config: dict[str, Any], folder: Path | None, with_bytes: bool) -> Geometry:
     """`folder` may hold the model's safetensors."""
     text = _language_part(config)
     architecture = Keys(text).text("model_type")
     family = tables.load("families")["config"].get(architecture)
     keys = Keys({**(family or {}).get("defaults", {}), **text})
-    outline, (quantization, bits) = _outline(keys), _quantization(config)
+    outline, section = _outline(keys), quantized.section_of(config, text, folder)
+    quantization = schemes.method_of(section) if section else None
     stored = checkpoint.read_safetensors(folder, outline["layers"]) if folder else None
     shapes = stored.shapes if stored and not (quantization or stored.packed) else None
     try:
@@ -161,20 +180,35 @@ def _describe(config: dict[str, Any], folder: Path | None) -> Geometry:
                 "transformers that can build it, or for a plain decoder its folder of safetensors. "
                 "For a rough answer give its size, such as 30B-A3B."
             ) from unbuilt
-        fields["counted"] = "tensors"
-    if not stored and any(
-        config.get(key) for key in ("text_config", "llm_config", "vision_config")
-    ):
-        fields["counted"] = "roughly"  # The towers for images and sound are left out.
+        fields["counted"], family = "tensors", None  # Its matrices have their own names already.
+    matrices, encoders = fields.pop("matrices"), towers.count(config, fields["width"])
+    if stored and not stored.packed:
+        fields["tower_parameters"] = stored.tower_parameters
+    elif encoders and encoders.is_known and encoders.parameters:
+        fields["tower_parameters"] = encoders.parameters
+    else:
+        fields["tower_parameters"] = stored.tower_parameters if stored else 0
+        if not stored and any(map(config.get, (*_TEXT_PARTS, "vision_config"))):
+            fields["counted"] = "roughly"  # The towers for images and sound are left out.
+    if stored:
+        fields["checkpoint_bytes"] = stored.size_bytes
+        if stored.packed and stored.size_bytes < 1.5 * fields["parameters"]:
+            quantization = quantization or "quantized"
+    if section and with_bytes:
+        estimate = partial(quantized.sizes, section, matrices, family or {}, fields, encoders)
+        try:
+            fields |= _published_bytes(estimate, _real_bytes(stored, folder, fields))
+        except (UnknownStructure, ValueError) as cause:
+            raise UnknownStructure(
+                f"its weights are {quantization!s:.40}, and {cause}.\nGive its folder with the "
+                "safetensors or their index, or the config.json of the original model."
+            ) from cause
     return Geometry(
         architecture=architecture,
         **fields,
         **_experts(keys, fields),
-        tower_parameters=stored.tower_parameters if stored else 0,
-        checkpoint_bytes=stored.size_bytes if stored else None,
         dtype=_DTYPES.get(Keys({**text, **config}).text("dtype", "torch_dtype") or ""),
         quantization=quantization,
-        quantization_bits=bits,
     )
 
 
@@ -202,7 +236,8 @@ def read_gguf(path: Path) -> Geometry:
         return gguf_header.describe(path)
 
 
-def read_config(path: Path) -> Geometry:
+def read_config(path: Path, with_bytes: bool = True) -> Geometry:
+    """Without `with_bytes`, a quantised checkpoint is neither sized nor refused."""
     content = read_file(path, "configuration")
     with _reading(path, "a language model's config.json"):
         try:
@@ -211,4 +246,4 @@ def read_config(path: Path) -> Geometry:
             raise ValueError(f"it is not JSON ({error})") from error
         if not isinstance(config, dict):
             raise ValueError("it is not a JSON object")
-        return _describe(config, path.parent if path.name == "config.json" else None)
+        return _describe(config, path.parent if path.name == "config.json" else None, with_bytes)

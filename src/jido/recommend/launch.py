@@ -92,7 +92,7 @@ def vllm(subject: Subject, option: Option, setting: Setting) -> Launch:
     usual = "bfloat16" if subject.needs_bf16_in_vllm else "auto"
     words: list[object] = ["--dtype", _VLLM_DTYPES.get(option.quantization, usual)]
     if option.quantization == "fp8" != subject.geometry.quantization:
-        words += ["--quantization", "fp8"]
+        words += ["--quantization", "fp8_per_tensor"]
     if setting.kv_bits == 8:
         words += ["--kv-cache-dtype", "fp8"]
     words += ["--max-model-len", setting.context, "--tensor-parallel-size", len(pools)]

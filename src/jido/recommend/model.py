@@ -26,9 +26,13 @@ _SERVER_GPU_BYTES = 38 * GIB
 _DEFAULT_CONTEXT = 4096
 
 
+def _vllm_serves(option: Option) -> bool:
+    return option.engine == "vllm" and option.fits and option.quantization != "mlx"
+
+
 def _served(options: Sequence[Option], setting: Setting) -> tuple[Option, str] | None:
     """vLLM's batching pays on a server. For one user on a small card it only takes memory."""
-    fitting = [each for each in options if each.engine == "vllm" and each.fits]
+    fitting = list(filter(_vllm_serves, options))
     if not fitting:
         return None
     room = setting.room
@@ -153,6 +157,9 @@ def _notices(subject: Subject, options: Sequence[Option], setting: Setting) -> I
         yield notice("rough_count", message)
     if subject.quantization and all(o.quantization != subject.quantization for o in options):
         yield notice("unknown_quantization", f"The size of {subject.quantization} is not known.")
+    if model.quantization == "mlx":
+        message = "vLLM does not load MLX's weights. Serve them with mlx-lm, or name the original."
+        yield notice("mlx_weights", message)
     target = setting.target
     if (
         subject.needs_bf16_in_vllm
@@ -212,7 +219,7 @@ def plan_model(
     chosen, reason = choose(subject, options, setting)
     ggufs = [each for each in options if each.engine == "llama.cpp"]
     gguf = choose(subject, ggufs, setting)[0]
-    served = next((each for each in options if each.engine == "vllm" and each.fits), None)
+    served = next(filter(_vllm_serves, options), None)
     launches = {
         "llama.cpp": launch.llama_cpp(subject, gguf, setting, threads) if gguf else None,
         "vllm": launch.vllm(subject, served, setting) if served else None,

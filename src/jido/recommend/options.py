@@ -44,8 +44,7 @@ def _gguf_forms(subject: Subject) -> list[Weights]:
 def forms(subject: Subject, setting: Setting) -> Iterator[tuple[str, Weights]]:
     model, target = subject.geometry, setting.target
     published = footprint.as_published(model)
-    # With a method whose width is unknown, the checkpoint's size is unknown.
-    if not (subject.gguf or subject.hosted) and (published or not model.quantization):
+    if not (subject.gguf or subject.hosted):
         if target.runs_vllm and setting.room.gpus:
             half = "bf16" if "bf16" in target.native_dtypes else "fp16"
             if half == "bf16" or not subject.needs_bf16_in_vllm:

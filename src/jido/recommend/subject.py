@@ -102,7 +102,8 @@ def read_subject(text: str) -> Subject:
     if not colon:
         return Subject(text, read_config(hub.fetch_config(text)), weights=text)
     try:
-        return Subject(text, read_config(hub.fetch_config(repository)), hosted=text)
+        original = read_config(hub.fetch_config(repository), with_bytes=False)
+        return Subject(text, original, hosted=text)
     except JidoError as error:
         raise JidoError(
             f"{error}\nA repository of GGUFs often has no config.json. Name the original model."

@@ -84,6 +84,11 @@ def test_a_solution_may_decline_some_cases_but_not_all():
     assert why_disqualified(checked[1], live(*checked, solves="softmax", check_only=True))
 
 
+def test_a_backend_that_a_users_operation_leaves_out_fails_no_gate():
+    lacking = case("openvino", mode="custom", status="unsupported")
+    assert gate_of(live(mine(), lacking)).faults == []
+
+
 def test_a_new_version_may_not_decline_what_the_old_one_covered():
     old = [case("old", shape=shape, mode="custom") for shape in ("8x8x8", "9x9x9")]
     made = live(mine(), mine(shape="9x9x9", status="unsupported"), *old)

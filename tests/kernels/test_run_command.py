@@ -207,6 +207,15 @@ def test_another_interpreter_uses_its_own_numpy(cli, folder):
     assert rows == [("numpy", None, "numpy"), ("numpy", "new", "numpy")]
 
 
+def test_a_check_that_could_not_be_made_does_not_pass(cli, folder):
+    (folder / "k.py").write_text("def f(a, b):\n    raise NotImplementedError\n")
+    options = ("run", "--bench=matmul", *SMALL, "--backend=numpy", "--kernel=k.py:f")
+    done = cli(*options, "--check-only", code=2)
+    assert "1 ok, 1 disqualified" in done.stdout
+    assert "1 case could not be checked" in done.stderr
+    cli(*options, "--iterations=4", "--processes=1")
+
+
 @pytest.mark.slow
 def test_the_example_operation(cli):
     example = ROOT / "examples" / "rmsnorm.py"

@@ -88,6 +88,15 @@ def test_an_excellent_measure_outweighs_the_raw_error_of_its_own_output_only():
     assert standing({"output_1": 1.05 * VECTORS}, {"output_1": VECTORS}) == "over_error"
 
 
+def test_int8_of_an_embedding_needs_real_inputs():
+    right = {"pooler_output": VECTORS}
+    near, far = ({"pooler_output": noisy(VECTORS, size)} for size in (0.01, 0.03))
+    assert standing(near, right, "int8") is standing(far, right, "int8") is None
+    assert standing(near, right, "int8", inputs="random") == "unchecked"
+    assert standing(far, right, "int8", inputs="random") == "over_error"
+    assert standing(far, right, "int8", inputs="random", min_agreement=0.9) == "over_error"
+
+
 def test_agreement_vouches_only_on_enough_real_samples():
     right, found = {"logits": LOGITS}, {"logits": 1.05 * LOGITS}
     assert standing(found, right, "int8") is None

@@ -11,15 +11,19 @@ import torch
 import transformers
 
 import jido
+from jido.analysis.derive.training import derive_training_search
 from jido.backends.adapter import BadOutput, Target
 from jido.backends.engine import EngineOrder, ModelFile, ModelVariant
 from jido.backends.torch_training import Engine, TrainingStep
 from jido.client.payload import payload
 from jido.models.tuning.training import MOST_TRIALS, next_batch
-from jido.schema.result import Result
+from jido.report.documents.training import search_sections
+from jido.schema.result import Case, Metric, Result
+from jido.schema.tuning import Tuning
 from jido.server.audit import audit
 from jido.worker.buffers import Offers, taken
 from jido.worker.training_reference import TrainingWorkload
+from tests.support import made_up
 from tests.support.model_files import write_onnx
 from tests.support.tiny_models import NET, SENTENCES, write_classifier, write_gguf
 
@@ -244,6 +248,34 @@ def test_what_cannot_be_trained_is_refused_before_any_work(cli, folder, words, s
     write_onnx("net.onnx"), write_gguf("net.gguf", layers=1)
     assert said in " ".join(cli(*words.split(), code=2).stderr.split())
     assert not {"out", "jido-results"} & {each.name for each in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("memory", "batch", "said"),
+    [
+        (1000, 4, "the fastest that was checked is 4 ("),
+        (400, 2, "No batch that could be checked ran within the limits."),
+    ],
+)
+def test_an_unchecked_trial_is_chosen_only_if_no_checked_one_fits(memory, batch, said):
+    def trial(batch, time_s, **checked):
+        return Case(
+            **{"case_id": f"train/{batch}", "op": "train", "backend": "pytorch", "status": "ok"},
+            **{"shape": None, "dtype": "fp32", "params": {"model": "m", "batch": batch}},
+            timing=made_up.timing(made_up.rounds(time_s)),
+            samples_per_call=batch,
+            metrics=[
+                Metric(name="samples_per_s", value=batch / time_s, unit="", higher_is_better=True)
+            ],
+            peak_memory_bytes=100 * batch,
+            **checked,
+        )
+
+    result = made_up.result(trial(2, 0.1), trial(4, 1, error={"relative": 1e-6, "max_abs": 1e-6}))
+    tuning = Tuning(model="m", max_p99_s=None, max_error=0.5, memory_bytes=memory)
+    derive_training_search(result, tuning)
+    assert tuning.choice.batch == batch
+    assert said in search_sections(result, tuning, [], brief=True)[-1].blocks[0].text
 
 
 def as_uploaded(path):

@@ -6,6 +6,8 @@ import time
 import pytest
 
 import jido
+from jido.harness.process import Failure
+from jido.models.original import Original
 from jido.server.audit import audit
 from jido.timing.streams import Streams
 from tests.support.model_files import write_onnx
@@ -55,6 +57,28 @@ def test_an_unknown_error_meets_no_limit_that_was_set(folder):
     options = {"dim": {"frames": 5}, "backend": "onnxruntime", "batch": 1, "save": False}
     tuning = jido.tune("net.onnx", max_error="5%", dtype="fp32", **options).tuning
     assert (tuning.choice, tuning.candidates[0].standing) == (None, "unchecked")
+
+
+def test_a_choice_that_nothing_could_check_says_so(cli):
+    write_onnx("net.onnx", noisy=True)
+    options = ("--dim=frames=5", "--backend=onnxruntime", "--batch=1", "--threads=1", "--streams=1")
+    shown = " ".join(cli("tune", "net.onnx", *options, "-o", "t.json").stdout.split())
+    assert "The choice is unchecked, since no setup that was checked" in shown
+    assert audit(jido.load("t.json")).status == "matches"
+
+
+def test_an_engine_that_agrees_only_with_itself_stays_unchecked(folder, monkeypatch):
+    def without_reference(self, point, action, ask_at=Original.ask_at, **fields):
+        if action == "answer":
+            raise Failure("crashed", "ONNX Runtime lacks an operator")
+        return ask_at(self, point, action, **fields)
+
+    monkeypatch.setattr(Original, "ask_at", without_reference)
+    write_onnx("net.onnx")
+    options = {"dim": {"frames": 5}, "batch": 1, "threads": 1, "streams": 1, "save": False}
+    tuning = jido.tune("net.onnx", backend="openvino", dtype="fp32", **options).tuning
+    assert (tuning.choice.confirmed, tuning.choice.error) == (True, None)
+    assert "unchecked" in [each.code for each in tuning.notices]
 
 
 def test_what_cannot_be_tuned_is_refused_before_the_search(cli, folder, llama):

@@ -2,6 +2,8 @@
 
 import math
 import random
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -104,6 +106,41 @@ def test_the_choice_keeps_the_baselines_timing_from_its_own_confirmation():
     job = SimpleNamespace(is_exact_enough=bool, _confirmed={})
     assert TuneJob._confirm(job, search, prober) == first
     assert [cases[each].timing.median_s for each in (first, second, plain)] == [0.95, 1.2, 0.6]
+
+
+class FastestUnchecked(Scripted):
+    """Nothing checks the last engine, which is ten times as fast as any other."""
+
+    def __init__(self, tail):
+        super().__init__(0)
+        self.fast, self.tail, self.cases = self.space.families[2], tail, {}
+        self.traits = dict.fromkeys(self.traits, (0.01, 0.01, 0.9))
+        self.traits[self.fast] = 0.001, 0.001, 0.9
+
+    def probe(self, setups, rounds):
+        found = super().probe(setups, rounds)
+        return {x: replace(each, unchecked=x.family == self.fast) for x, each in found.items()}
+
+    def confirm(self, setup, baseline):
+        time_s = self.call_s(setup) * (1 if setup.family == self.fast else self.tail)
+        self.cases[setup] = case(timing=timing(rounds(time_s, noise=0)))
+        return self.cases[setup]
+
+    def first_token_s(self, setup):
+        return 0, 0
+
+
+@pytest.mark.parametrize(
+    ("limit_s", "tail", "checked"), [(0.1, 1, True), (0.005, 1, False), (0.1, 20, False)]
+)
+def test_an_unchecked_setup_is_chosen_only_if_no_checked_one_meets_the_limit(
+    limit_s, tail, checked
+):
+    engines, job = FastestUnchecked(tail), SimpleNamespace(is_exact_enough=bool, _confirmed={})
+    job._confirm = partial(TuneJob._confirm, job)
+    choice = TuneJob._choose(job, searched(engines, limit_s), engines)
+    assert (choice.family != engines.fast) == checked
+    assert choice.batch * choice.streams > 1
 
 
 def test_a_spent_budget_ends_the_search_and_says_so():

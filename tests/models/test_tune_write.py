@@ -16,8 +16,10 @@ import jido
 from jido.backends.loaders.shapes import AnyShape
 from jido.errors import JidoError, UsageError
 from jido.harness.cases import Observed
+from jido.models.engine import Absent
 from jido.models.forward import Forward
 from jido.models.job import make_job
+from jido.models.original import Original
 from jido.models.sources import find_sources
 from jido.models.tuning import needed_files
 from jido.models.tuning.bundle import bundled
@@ -116,6 +118,24 @@ def test_the_loader_takes_any_length_and_smaller_batches(folder, bert, backend, 
     streams = answers((folder / "out").rename(folder / "moved"), batches)
     assert len(streams) == 2
     assert_right(streams, right)
+
+
+@pytest.mark.slow
+def test_an_export_that_could_not_be_checked_keeps_to_its_measured_length(
+    folder, bert, monkeypatch, caplog
+):
+    def without_onnx_runtime(self, point, action, ask_at=Original.ask_at, **fields):
+        if action == "holds_for_any_length":
+            raise Absent("skipped", "onnxruntime is not installed")
+        return ask_at(self, point, action, **fields)
+
+    monkeypatch.setattr(Original, "ask_at", without_onnx_runtime)
+    write_untimed("bert", backend="openvino", batch=2, prompt_tokens=8)
+    assert "at most 8 tokens" in caplog.text
+    batches, right = bert
+    assert_right(answers(folder / "out", batches[:1]), right[:1])
+    with pytest.raises(subprocess.CalledProcessError):
+        answers(folder / "out", batches[2:3])
 
 
 @pytest.mark.slow

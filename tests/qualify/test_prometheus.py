@@ -7,9 +7,13 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from jido.analysis.disqualification import unproven_cases
+from jido.report.documents.cases import tally_of
 from jido.report.prometheus import of_results
 from jido.schema import store
+from jido.schema.record import Notice
 from jido.schema.result import Result
+from tests.support import made_up
 from tests.support.recorded_node import recording
 from tests.support.rigs import DATA
 
@@ -57,6 +61,35 @@ def test_a_name_stays_text_and_only_the_newest_result_counts():
     assert parsed(of_results([new, old]))("healthy", machine=new.node) == [0]
     new.node = "a\njido_healthy 1"
     assert parsed(of_results([new]))("healthy") == [0]
+
+
+def test_a_node_that_lost_a_gpu_does_not_keep_its_earlier_pass():
+    old, new = recording(), recording()
+    old.node = new.node = None
+    old.machine.host_id = new.machine.host_id = "one"
+    new.machine.fingerprint, new.machine.former_fingerprint = "0" * 64, None
+    old.created_at, new.qualification.health.verdict = old.created_at.replace(year=2020), "fail"
+    values = parsed(of_results([new, old]))
+    assert old.machine.id != new.machine.id
+    assert values("healthy") == values("healthy", machine=new.machine.id) == [0]
+
+
+@pytest.mark.parametrize(
+    ("mode", "code", "status"),
+    [
+        ("eager", "unchecked", "unchecked"),
+        *(
+            ("custom", code, "disqualified")
+            for code in ("unchecked", "weak_check", "above_ceiling")
+        ),
+    ],
+)
+def test_a_case_that_was_not_shown_to_be_right_is_not_ok(mode, code, status):
+    result = made_up.result(made_up.case(mode=mode, warnings=[Notice(code=code, message="")]))
+    values = parsed(of_results([result]))
+    assert (values("case_ok"), values("cases", status=status)) == ([0], [1])
+    assert bool(values("case_seconds")) == (status == "unchecked")
+    assert (tally_of(result), unproven_cases(result)) == (f"1 {status}", result.results)
 
 
 def test_every_stored_kind_of_result_gives_its_cases():

@@ -7,7 +7,8 @@ import pytest
 import jido
 from jido.analysis.comparison.compare import compare_results
 from jido.analysis.derive import derive
-from jido.report.documents.load import sentence
+from jido.report import prometheus
+from jido.report.documents.load import opening, sentence
 from jido.schema.load import LoadSettings, LoadTest, ServerFacts
 from jido.schema.result import Result
 from jido.schema.settings import Settings
@@ -50,7 +51,33 @@ def test_a_capacity_that_was_not_shown_is_not_claimed(result_of):
 def test_without_limits_it_finds_where_throughput_stops_rising(result_of):
     asked = LoadSettings(new_tokens=16)
     points, _ = Batching(slots=6, prefill_s=0, each_s=0, noise=0.01).search(asked, 0)
-    assert sentence(result_of(points, asked)).startswith("Throughput stops rising at 6 users")
+    result = result_of(points, asked)
+    assert sentence(result).startswith("Throughput stops rising at 6 users")
+    assert result.load.footing == "established"
+
+
+def test_glances_do_not_establish_where_throughput_stops_rising(result_of):
+    asked, server = LoadSettings(new_tokens=16), Batching(2, prefill_s=0, each_s=0, noise=0)
+    result = result_of([server.hold(asked, 1.5, 0, users) for users in (1, 2, 4, 8)], asked)
+    assert sentence(result).startswith("Throughput may stop rising at 2 users")
+    assert result.load.footing == "provisional"
+
+
+@pytest.mark.parametrize(
+    ("probes", "wrong", "answers", "tone"),
+    [(9, 0, "right", "good"), (9, 1, "suspect", "warn"), (0, 0, "unchecked", "warn")],
+)
+def test_a_capacity_is_good_only_with_right_answers(result_of, probes, wrong, answers, tone):
+    result = result_of(Batching().search(LIMIT, 0)[0])
+    result.load.server.passes_probes, result.load.points[0].wrong = True, wrong
+    for point in result.load.points:
+        point.probes = probes
+    derive(result)
+    note, right = opening(result), answers == "right"
+    assert (result.load.answers, result.load.footing, note.tone) == (answers, "established", tone)
+    assert note.text.endswith(f"Its answers under load are {answers}.") != right
+    lines = prometheus.of_results([result]).splitlines()
+    assert {x[-1] for x in lines if x.startswith("jido_case_ok")} == {str(int(right))}
 
 
 def test_a_lost_capacity_is_a_regression(result_of):

@@ -55,16 +55,21 @@ class ResultOptions:
     def say_how_to_finish(self, result: "Result") -> None:
         from jido.cli.output import tell
 
-        command = "tune" if result.settings.model and result.settings.model.tune else result.kind
-        tell(f"Finish with: jido {command} --resume {_pasteable(result)}")
+        if result.settings.model and result.settings.model.tune:
+            lead = "Search again, with the exports that are made already: jido tune"
+        else:
+            lead = f"Finish with: jido {result.kind}"
+        tell(f"{lead} --resume {_pasteable(result)}")
 
     def deliver(self, result: "Result") -> int:
         """Show and upload the result, and return the exit code."""
+        from jido.analysis.disqualification import unproven_cases
         from jido.cli.output import tell
         from jido.report.units import count
 
         # A search expects some of its setups to fail, and lists them.
         failed = 0 if result.tuning else sum(case.failed for case in result.results)
+        unproven = len(unproven_cases(result)) if result.settings.check_only else 0
         try:
             if not self.quiet:
                 _show(result)
@@ -72,10 +77,14 @@ class ResultOptions:
                 tell(
                     f"{count(failed, 'case')} failed. See: jido report {_pasteable(result)}", "red"
                 )
+            if unproven:
+                see = f" See: jido report {_pasteable(result)}" * self.quiet
+                tell(f"{count(unproven, 'case')} could not be checked.{see}", "red")
         finally:  # Even if nobody reads the output.
             code = send_all(self.server, [result.path], self.publish)
         steps = result.qualification.steps if result.qualification else []
-        return code or (CASE_FAILED if failed or any(step.failed for step in steps) else 0)
+        troubled = failed or unproven or any(step.failed for step in steps)
+        return code or (CASE_FAILED if troubled else 0)
 
 
 def result_options(command: Command) -> Command:
@@ -92,7 +101,7 @@ def result_options(command: Command) -> Command:
         click.option(
             "--resume",
             metavar="FILE",
-            help="Finish the interrupted run that is saved in this file.",
+            help="Finish the interrupted run that is saved in this file. A search begins again.",
         ),
         upload_options,
         switch("-q", "--quiet", help="Show only the progress bar."),

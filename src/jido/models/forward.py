@@ -135,6 +135,11 @@ class Forward:
         return self.named_case().case_id if self.streams else ""
 
     @property
+    def _author(self) -> tuple[str, str]:
+        """An engine that agrees with itself in another process has shown nothing."""
+        return self.engine.who.label, self.engine.dtype
+
+    @property
     def variant(self) -> dict[str, object]:
         """The fields of a worker's `ModelVariant`."""
         engine = self.engine
@@ -205,7 +210,7 @@ class Forward:
             if not source.is_onnx:
                 raise
             # An engine that shares the fault will meet it, and report it.
-            found = {None: original.stand_in(self.point, self._answer(worker, 0), self)}
+            found = {None: original.stand_in(self.point, self._answer(worker, 0), self._author)}
         if sibling := source.original and str(source.original):
             with suppress(Failure):
                 found[sibling] = original.answers(self.point, whole, sibling)
@@ -224,7 +229,7 @@ class Forward:
         found.notices += [_ONE_LENGTH] if keep and self._has_one_length else []
         answers = self._answers(worker, whole)
         own, sibling = answers[None], list(answers)[-1]
-        if own.author is self:
+        if own.author == self._author:
             found.notices += [_NO_REFERENCE] if keep else []
             return
         batches = min(each.batches for each in answers.values()) if whole else 1

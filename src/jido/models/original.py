@@ -284,8 +284,8 @@ class Original:
             try:
                 # Some models count two positions that no token may have.
                 reply = self.ask_at(small, "holds_for_any_length", **order, longest=longest - 2)
-            except Failure as failure:  # Without ONNX Runtime, the exporter's own guards stand.
-                reply = {"holds": isinstance(failure, Absent) or stored != "fp32"}
+            except Failure:  # ONNX Runtime is absent, or cannot run this export on a CPU.
+                reply = {"holds": False}
             facts["any_length"] = reply["holds"]
         return facts
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, get_args
 
-from jido.analysis.disqualification import why_disqualified
+from jido.analysis.disqualification import counted_status
 from jido.analysis.filters import EVERYTHING, Filter
 from jido.analysis.health.node_checks import Node
 from jido.analysis.shares import of_binding_limit
@@ -84,19 +84,12 @@ def _node_gauges(result: Result) -> Iterator[Gauge]:
         yield Gauge("gpu_power_limit_watts", gpu.power_limit_w, {"device": gpu.id})
 
 
-def _status(case: Case, result: Result) -> str:
-    points = zip(result.results, result.load.points, strict=False) if result.load else ()
-    if any(own.case_id == case.case_id and point.is_failing for own, point in points):
-        return "failing"
-    return "disqualified" if why_disqualified(case, result) else case.status
-
-
 def _case_gauges(case: Case, result: Result) -> Iterator[Gauge]:
     op = str(case.params.get("benchmark") or case.op)
     labels = {"case": case.case_id, "op": op, "dtype": case.dtype, "backend": case.label}
-    labels["device"], ok = case.device, _status(case, result) == "ok"
-    yield Gauge("case_ok", ok, labels)
-    if not ok:
+    labels["device"], status = case.device, counted_status(case, result)
+    yield Gauge("case_ok", status == "ok", labels)
+    if status not in ("ok", "unchecked"):
         return
     share = of_binding_limit(case, result.machine)
     yield Gauge("case_seconds", case.timing.median_s if case.timing else None, labels)
@@ -118,24 +111,27 @@ def _result_gauges(result: Result, only: Filter) -> Iterator[Gauge]:
     if (load := result.load) and result.complete:
         level = load.capacity.level if load.capacity else 0
         yield Gauge("load_capacity", level, {"footing": load.footing, "answers": load.answers})
-    for status, count in Counter(_status(case, result) for case in result.results).items():
+    for status, count in Counter(counted_status(x, result) for x in result.results).items():
         yield Gauge("cases", count, {"status": status})
     for case in only.of(result).results:
         yield from _case_gauges(case, result)
 
 
-def _identity(result: Result) -> tuple[str, str]:
-    machine, qualification = result.machine, result.qualification
-    kind: str = "tune" if result.tuning else result.kind
+def _kind(result: Result) -> str:
+    qualification = result.qualification
     if qualification and qualification.options.quick:
-        kind = "quick"
-    elif qualification and qualification.options.sections:
-        kind = "+".join(qualification.options.sections)
-    elif result.load:
-        kind = f"load {result.load.server.model or ''}".strip()
-        if not result.load.server.is_local:
-            return result.load.server.host, kind
-    return result.node or (machine.host_id or machine.fingerprint)[:12], kind
+        return "quick"
+    if qualification and qualification.options.sections:
+        return "+".join(qualification.options.sections)
+    if result.load:
+        return f"load {result.load.server.model or ''}".strip()
+    return "tune" if result.tuning else result.kind
+
+
+def _host_name(result: Result) -> str | None:
+    """The name of a remote server, or of a node in a fleet."""
+    load = result.load
+    return load.server.host if load and not load.server.is_local else result.node
 
 
 def _text(gauges: Iterable[Gauge]) -> str:
@@ -157,11 +153,16 @@ def _text(gauges: Iterable[Gauge]) -> str:
 def of_results(
     results: Sequence[Result], only: Filter = EVERYTHING, file: str = "", unread: Sequence[str] = ()
 ) -> str:
-    """Each machine's newest result of each kind. `file` keeps two files' series apart."""
-    newest = {_identity(each): each for each in sorted(results, key=lambda r: r.created_at)}
+    """Each host's newest result of each kind. `file` keeps two files' series apart."""
+    # A machine's id changes when a GPU vanishes, and its earlier pass must not stand then.
+    newest = {
+        (_host_name(each) or each.machine.host_id or each.machine.id, _kind(each)): each
+        for each in sorted(results, key=lambda r: r.created_at)
+    }
     gauges = [Gauge("result_readable", 1, {"file": file})]
     gauges += (gauge for name in unread for gauge in _unknown(name))
-    for (machine, kind), result in newest.items():
+    for (_, kind), result in newest.items():
+        machine = _host_name(result) or result.machine.id
         gauges += (
             each._replace(labels={"machine": machine, "kind": kind, **each.labels})
             for each in _result_gauges(result, only)

@@ -1,7 +1,7 @@
 """Which number of users to try next, and when a level has been held for long enough.
 
 It sends nothing, so it is tested on simulated servers. A search glances at each level only until
-it has a first impression. The two levels that the answer lies between are held until it is sure.
+it has a first impression. The levels that the answer rests on are held until it is sure.
 """
 
 import math
@@ -13,13 +13,13 @@ from jido.analysis.derive.load import (
     LEAST_SURE_S,
     adjacent,
     derive_point,
+    is_settled,
     knee,
-    throughput,
+    unsettled_around_knee,
 )
 from jido.schema.load import MAX_USERS, LoadPoint, LoadSettings
 
-_LEAST_GLANCE_S, _LEAST_FIXED_S = 0.2, 5.0
-_PRECISION = 0.05
+_LEAST_GLANCE_S = 0.2
 _MOST_GROWTH = 4
 _KNEE_RESOLUTION = 1 / 8
 
@@ -70,7 +70,7 @@ def _between(low: LoadPoint, high: LoadPoint, asked: LoadSettings) -> int:
 
 
 def _towards_the_knee(points: Sequence[LoadPoint]) -> int | None:
-    """It doubles until twice has gained nothing, and then looks just under the knee."""
+    """It doubles until twice has gained nothing, looks just under the knee, and makes sure."""
     ordered = sorted(points, key=lambda point: point.level)
     found, top = knee(ordered), ordered[-1]
     if found is None:
@@ -80,12 +80,7 @@ def _towards_the_knee(points: Sequence[LoadPoint]) -> int | None:
     below = max((point.level for point in ordered if point.level < found.level), default=0)
     if found.level - below > max(1, _KNEE_RESOLUTION * found.level):
         return int(below + found.level) // 2
-    return None
-
-
-def _is_precise(point: LoadPoint) -> bool:
-    span = point.ci95.get("tokens_per_s") or point.ci95.get("requests_per_s")
-    return not throughput(point) or (span is not None and span[1] / span[0] < 1 + 2 * _PRECISION)
+    return next((point.concurrency for point in unsettled_around_knee(ordered)), None)
 
 
 def is_enough(
@@ -96,10 +91,8 @@ def is_enough(
     held_s = point.to_s - point.from_s
     own = figures.counted(point, asked)
     users = figures.in_flight(point, own)
-    if not asked.searches:
-        settled = _is_precise(point) or point.within_limits is False
-        least_s = _LEAST_FIXED_S if point.keeps_up else max(_LEAST_FIXED_S, 2 * point.from_s)
-        return held_s >= least_s and point.decided and settled
+    if not asked.searches or (must_be_sure and not asked.has_limits):
+        return is_settled(point)
     if figures.meets(own, asked, users, sure=False) is None or held_s < _LEAST_GLANCE_S:
         return False
     if not asked.has_limits:

@@ -21,6 +21,7 @@ LEAST_SURE_S = 1.0
 """However many requests a fast server answers in less, they show only one moment."""
 
 _RESOLUTION = 0.05
+_PRECISION, _LEAST_SETTLED_S = 0.05, 5.0
 _SAFE_STRAIN, _LONGEST_WATCH_S = 0.7, 20.0
 _LEAST_LAG_S, _LAG_SHARE = 0.02, 1 / 3
 _UNITS = {
@@ -50,7 +51,8 @@ def derive_load(result: Result, load: LoadTest) -> None:
     capacity = good[-1] if good else None
     load.footing = _footing(capacity, load.points) if capacity else None
     if asked.searches and not asked.has_limits and saturation and saturation in good:
-        capacity, load.footing = saturation, "established"
+        capacity = saturation
+        load.footing = "provisional" if unsettled_around_knee(load.points) else "established"
     load.capacity, load.saturation = (
         point and point.model_copy(update={"log": None}) for point in (capacity, saturation)
     )
@@ -179,12 +181,33 @@ def knee(points: Sequence[LoadPoint]) -> LoadPoint | None:
     return next((point for point in known if throughput(point) >= SATURATED * best), None)
 
 
-def _saturation(points: Sequence[LoadPoint]) -> LoadPoint | None:
-    """The knee, once half as much load again has shown that the server gives no more."""
-    if (found := knee(points)) is None:
-        return None
+def _beyond(found: LoadPoint, points: Sequence[LoadPoint]) -> LoadPoint | None:
+    """The first point with half as much load again, which shows that the server gives no more."""
     sound = (p for p in points if p.within_limits is not None and not p.client_limited)
-    return found if any(point.level >= 1.5 * found.level for point in sound) else None
+    return next((point for point in sound if point.level >= 1.5 * found.level), None)
+
+
+def _saturation(points: Sequence[LoadPoint]) -> LoadPoint | None:
+    found = knee(points)
+    return found if found and _beyond(found, points) else None
+
+
+def is_settled(point: LoadPoint) -> bool:
+    """Whether a level was held until it was decided and, unless it fails, its throughput known."""
+    span = point.ci95.get("tokens_per_s") or point.ci95.get("requests_per_s")
+    precise = not throughput(point) or (span is not None and span[1] / span[0] < 1 + 2 * _PRECISION)
+    least_s = _LEAST_SETTLED_S if point.keeps_up else max(_LEAST_SETTLED_S, 2 * point.from_s)
+    lasted = point.to_s - point.from_s >= least_s
+    return lasted and point.decided and (precise or point.within_limits is False)
+
+
+def unsettled_around_knee(points: Sequence[LoadPoint]) -> list[LoadPoint]:
+    """The points that the saturation rests on and that had only a glance. `points` are in order."""
+    if (found := _saturation(points)) is None:
+        return []
+    best = max((point for point in points if point.within_limits is not None), key=throughput)
+    below = [point for point in points if point.level < found.level][-1:]
+    return [x for x in (found, best, _beyond(found, points), *below) if x and not is_settled(x)]
 
 
 def _case(point: LoadPoint, load: LoadTest, asked: LoadSettings) -> Case:

@@ -21,7 +21,8 @@ def derive_training_search(result: Result, tuning: Tuning) -> None:
     # Some models' gradients can be judged only at some batches. The answer says if it is unchecked.
     allowed = ("not_chosen", "unchecked") if limits.max_error is None else ("not_chosen",)
     usable = [each for each in tuning.candidates if each.standing in allowed]
-    tuning.choice = choice = next(iter(usable), None)
+    checked = [each for each in usable if each.standing != "unchecked"]
+    tuning.choice = choice = next(iter(checked or usable), None)
     if choice:
         choice.standing = "chosen"
     fitting = (each for each in usable if each.peak_memory_bytes)

@@ -97,21 +97,21 @@ def inexactness(candidate: Candidate, tuning: Tuning, asked: TuneSettings) -> St
         return None  # It has been held to the error of plain PyTorch in its dtype.
     if not quality or tuning.min_agreement is None:
         return "over_error" if error > tuning.max_error else None
-    agreement = quality.agreement
-    shown = agreement is None or (
-        quality.inputs != "random" and quality.samples >= LEAST_PREDICTIONS
-    )
-    if agreement is not None and agreement < tuning.min_agreement:
+    is_real, is_integer = quality.inputs != "random", candidate.dtype == "int8"
+    if quality.agreement is None:
+        # Real inputs have outliers that can wreck int8, however small its error on others.
+        shown = is_real or not is_integer
+    elif quality.agreement < tuning.min_agreement:
         return "changes_predictions"
+    else:
+        shown = is_real and quality.samples >= LEAST_PREDICTIONS
     excused = asked.max_error is None and shown and error <= _MOST_EXCUSED_ERROR
     if excused and quality.unmeasured_error is not None:
         error = quality.unmeasured_error
     if error > tuning.max_error:
         return "over_error"
-    # Real inputs have outliers that can wreck int8, however small its error on others.
     by_default = asked.max_error is None and asked.min_agreement is None
-    shown &= agreement is not None or quality.cosine is not None or quality.inputs != "random"
-    return "unchecked" if by_default and candidate.dtype == "int8" and not shown else None
+    return "unchecked" if by_default and is_integer and not shown else None
 
 
 def _standing(candidate: Candidate, tuning: Tuning, result: Result) -> Standing:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jido.analysis.derive.tuning import LEAST_PREDICTIONS, candidate_of, inexactness, set_limits
+from jido.analysis.disqualification import is_unchecked
 from jido.errors import UsageError
 from jido.harness.group import WorkerGroup
 from jido.harness.placement import Placement
@@ -127,12 +128,12 @@ class TuneJob:
                     original.close()
 
     def _conclude(self, search: SetupSearch, prober: EngineProber) -> None:
-        choice, tuning = self._confirm(search, prober), self._tuning
+        choice, tuning = self._choose(search, prober), self._tuning
         prober.save()
         self.chosen = prober.variants[choice] if choice else None
-        candidates = {
-            x: self._candidate(x, case) for x, case in prober.cases.items() if case.timing
-        }
+        timed = {setup: case for setup, case in prober.cases.items() if case.timing}
+        is_checked = bool(choice and not is_unchecked(timed[choice]))
+        candidates = {x: self._candidate(x, case, is_checked) for x, case in timed.items()}
         tried = {setup.family.name for setup in prober.variants}
         names = dict.fromkeys(family.name for family in self.space.likeliest_first())
         tuning.untried = [name for name in names if name not in tried]
@@ -141,11 +142,19 @@ class TuneJob:
         tuning.notices = list(self._notices(search, prober, choice))
         self.result.tuning = tuning
 
+    def _choose(self, search: SetupSearch, prober: EngineProber) -> Setup | None:
+        """Unchecked setups have their turn once the checked ones have missed the limits."""
+        choice = self._confirm(search, prober)
+        if choice or not search.unchecked or search.unchecked & self._confirmed.keys():
+            return choice
+        search.scores = {x: score for x, score in search.scores.items() if x in search.unchecked}
+        return self._confirm(search, prober)
+
     def _confirm(self, search: SetupSearch, prober: EngineProber) -> Setup | None:
         """Each failure shows how long the tail is, which the next one is then chosen for."""
         baseline = next((setup for setup, case in prober.cases.items() if case.timing), None)
         order, barely, in_turns = search.ranked(), None, dict[Setup, Case]()
-        while len(self._confirmed) < _MOST_CONFIRMATIONS:
+        for _ in range(_MOST_CONFIRMATIONS):
             order = [x for x in order if x not in self._confirmed and x in search.ranked(1.0)]
             if barely:
                 least = _PRICE_OF_MARGIN * search.scores[barely].rate
@@ -171,12 +180,12 @@ class TuneJob:
         prober.cases.update(in_turns)
         return barely
 
-    def _candidate(self, setup: Setup, case: Case) -> Candidate:
+    def _candidate(self, setup: Setup, case: Case, choice_is_checked: bool) -> Candidate:
         """With what only the search knows of it. Its standing is settled when it is saved."""
         candidate = candidate_of(case)
         candidate.mode, candidate.threads = setup.family.who.backend_mode, setup.threads
         candidate.confirmed = self._confirmed.get(setup) is case
-        if self.is_exact_enough(case):
+        if self.is_exact_enough(case) and not (choice_is_checked and is_unchecked(case)):
             candidate.standing = "not_chosen"
         return candidate
 
@@ -214,6 +223,9 @@ class TuneJob:
                 "A call is the encoder and the decoder's first step. Later steps are left out."
             )
             yield Notice(code="first_step", message=message)
+        if choice and is_unchecked(prober.cases[choice]):
+            message = "The choice is unchecked, since no setup that was checked met the limits."
+            yield Notice(code="unchecked", message=message)
         yield from prober.cases[choice].warnings if choice else ()
 
 

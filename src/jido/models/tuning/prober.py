@@ -6,6 +6,7 @@ from dataclasses import replace
 from statistics import fmean, median
 from typing import Any
 
+from jido.analysis.disqualification import is_unchecked
 from jido.analysis.grouping import grouped
 from jido.harness.cases import Observed
 from jido.harness.group import WorkerGroup
@@ -87,10 +88,12 @@ class EngineProber:
         }
 
     def _probed(self, setup: Setup, rounds_s: Sequence[Sequence[float]]) -> Probed:
+        unchecked = is_unchecked(self.cases[setup])
         if not setup.family.padding:
-            return Probed(list(map(median, rounds_s)), self.first_token_s(setup)[0])
+            first_token_s = self.first_token_s(setup)[0]
+            return Probed(list(map(median, rounds_s)), first_token_s, unchecked=unchecked)
         tail = median(max(each) / fmean(each) for each in rounds_s)
-        return Probed(list(map(fmean, rounds_s)), tail=tail)
+        return Probed(list(map(fmean, rounds_s)), tail=tail, unchecked=unchecked)
 
     def first_token_s(self, setup: Setup) -> tuple[float, float]:
         """Its median and its p99, or zeros for a forward pass."""

@@ -45,6 +45,7 @@ class Probed:
     first_token_s: float = 0.0
     tail: float = 1.0
     """Its longest texts' call over the mean one."""
+    unchecked: bool = False
 
 
 class Prober(Protocol):
@@ -71,6 +72,8 @@ class SetupSearch:
         self.scores: dict[Setup, Score] = {}
         self.exact: dict[Family, bool] = {}
         """Of those that have been checked on all the samples."""
+        self.unchecked: set[Setup] = set()
+        """The setups whose answers nothing could check. They count only where no other does."""
         self.cut_short, self.limits = False, limits
         self._space, self._prober = space, prober
         self._confirming_s, self._left_s = confirming_s, left_s
@@ -124,9 +127,11 @@ class SetupSearch:
         return order
 
     def _able(self, tail: float) -> Iterator[tuple[Setup, Score]]:
-        for setup, score in self.scores.items():
-            in_time = self._used_by(score) * tail <= 1
-            if in_time and self.exact.get(setup.family, True):
+        exact = {x: score for x, score in self.scores.items() if self.exact.get(x.family, True)}
+        checked = {x: score for x, score in exact.items() if x not in self.unchecked}
+        has_checked = any(self._used_by(score) <= 1 for score in checked.values())
+        for setup, score in (checked if has_checked else exact).items():
+            if self._used_by(score) * tail <= 1:
                 yield setup, score
 
     def _best_rate(self) -> float:
@@ -267,6 +272,7 @@ class SetupSearch:
             ratio = median(a / b for a, b in zip(reading.rounds_s, pace_s, strict=False))
             rate = setup.batch * setup.streams / (ratio * anchor_s)
             self.scores[setup] = Score(rate, 0.0, reading.first_token_s, reading.tail)
+            (self.unchecked.add if reading.unchecked else self.unchecked.discard)(setup)
         self._paces.append(median(pace_s) / anchor_s)
         pace = median(self._paces)
         for setup, score in self.scores.items():

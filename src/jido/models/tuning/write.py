@@ -1,5 +1,6 @@
 """`--write`: the chosen form of the model, and a `load.py` that runs it without jido."""
 
+import logging
 import pprint
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,7 +24,8 @@ from jido.worker import feeds
 _FORWARD = """\
 load() returns one function for each stream. Call each from a thread of its own, with a dict of
 NumPy arrays. INPUTS has their names, and the largest shapes that were measured. A batch may be
-smaller, and its texts of any length. The function returns the list of the arrays in OUTPUTS."""
+smaller, and its texts of any length up to SETUP["longest"]. The function returns the list of the
+arrays in OUTPUTS."""
 _GENERATOR = """\
 load() returns generate(prompts, new_tokens). It takes up to BATCH lists of token ids, and returns
 the list of the tokens that follow each, chosen greedily. Call it from one thread at a time."""
@@ -46,6 +48,8 @@ def load():
 {definitions}
 '''
 _MOST_TOKENS = 1 << 20
+
+log = logging.getLogger("jido")
 
 
 def check_writable(job: TuneJob) -> None:
@@ -140,6 +144,12 @@ def _shapes(chosen: Forward, facts: Mapping[str, Any]) -> dict[str, Any]:
     buckets = list(measured)
     if one_length:
         longest = buckets[-1]
+        if 1 not in fixed:
+            log.warning(
+                "ONNX Runtime did not show that the export is right at other lengths, so the "
+                "loader pads texts to the measured length and takes at most %d tokens.",
+                longest,
+            )
     while buckets and buckets[-1] < (longest or _MOST_TOKENS):  # Built if ever they are needed.
         buckets.append(min(1 << buckets[-1].bit_length(), longest or _MOST_TOKENS))
     axes = original.token_axes(chosen.point) if buckets and not facts["own_length"] else {}

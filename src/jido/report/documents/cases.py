@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from jido.analysis import expected_times, methods
 from jido.analysis.comparison.ranking import Place, Ranked, task_in_run
+from jido.analysis.disqualification import counted_status
 from jido.analysis.rates import operation_of
 from jido.analysis.stats import shown_s
 from jido.ops import OPERATIONS
@@ -290,7 +291,7 @@ def _few_samples(result: Result, tails: bool) -> list[Note]:
 
 
 def tally_of(result: Result) -> str:
-    statuses = Counter(case.status.replace("_", " ") for case in result.results)
+    statuses = Counter(counted_status(case, result).replace("_", " ") for case in result.results)
     return ", ".join(f"{n:,} {status}" for status, n in statuses.most_common()) or "no cases"
 
 

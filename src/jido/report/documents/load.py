@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from jido.analysis.derive.load import knee, throughput
+from jido.analysis.derive.load import knee, throughput, unsettled_around_knee
 from jido.analysis.derive.load_notices import one_user_tokens_per_s
 from jido.report import units
 from jido.report.chart import Axis, Plot, Point, Series
@@ -52,6 +52,13 @@ def _throughput(point: LoadPoint) -> str:
 
 
 def sentence(result: Result) -> str:
+    load, said = result.load, _capacity_sentence(result)
+    if load and load.capacity and load.answers in ("suspect", "unchecked"):
+        return f"{said} Its answers under load are {load.answers}."
+    return said
+
+
+def _capacity_sentence(result: Result) -> str:
     load, asked = result.load, result.settings.load or LoadSettings()
     judged = [point for point in load.points if point.within_limits is not None] if load else []
     if not (load and judged):
@@ -67,7 +74,8 @@ def sentence(result: Result) -> str:
     then = f"; at {above.level:,g}, {fails}" if above and fails else ""
     if not asked.has_limits:
         if (full := load.saturation) and full.level <= best.level:
-            return f"Throughput stops rising at {full.name}, with {_throughput(full)}{then}."
+            stops = "may stop" if unsettled_around_knee(load.points) else "stops"
+            return f"Throughput {stops} rising at {full.name}, with {_throughput(full)}{then}."
         if judged[1:] and not then and (top := knee(judged)) and top.level == best.level:
             return f"Throughput still rises at {best.name}, with {_throughput(best)}."
         return f"Gives {_throughput(best)} at {best.name}{then}."
@@ -79,11 +87,17 @@ def sentence(result: Result) -> str:
     return f"Serves at least {best.name}{within}{then or '; no higher load was judged'}."
 
 
+def _capacity_tone(load: LoadTest) -> Tone:
+    if load.answers in ("suspect", "unchecked"):
+        return "warn"
+    return "good" if load.footing == "established" else ""
+
+
 def opening(result: Result) -> Note:
     load = result.load
-    tone: Tone = "good" if load and load.footing == "established" else ""
-    bad = not (load and load.capacity) or load.answers == "wrong"
-    return Note(sentence(result), "bad" if bad else tone)
+    if not (load and load.capacity) or load.answers == "wrong":
+        return Note(sentence(result), "bad")
+    return Note(sentence(result), _capacity_tone(load))
 
 
 def document(result: Result, load: LoadTest, brief: bool) -> Document:
@@ -127,7 +141,9 @@ def _margin(point: LoadPoint, name: str) -> str:
 def _points(load: LoadTest, asked: LoadSettings) -> list[Block]:
     def row(point: LoadPoint) -> list[Cell | str]:
         chosen = load.capacity is not None and point.level == load.capacity.level
-        tone: Tone = "bad" if point.within_limits is False else "good" if chosen else ""
+        tone: Tone = (
+            "bad" if point.within_limits is False else _capacity_tone(load) if chosen else ""
+        )
         met = point.met_share
         few = "*" * (point.requests < _LEAST_FOR_P99)
         tails = {

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from rich.cells import cell_len
 
 from jido.analysis.comparison.ranking import Overall
+from jido.analysis.disqualification import counted_status
 from jido.analysis.grouping import grouped
 from jido.report import scorecard, terminal, units, view
 from jido.report.document import Block, Cell, Document, Facts, Note, Section, Table, Tone, as_cell
@@ -203,7 +204,7 @@ def document(result: Result, command: str, width: int, height: int) -> Document:
     known = sorted((x for x in result.totals if x.time_s), key=lambda each: each.time_s or 0)
     sums = (units.words(x.backend, x.dtype, units.duration(x.time_s or 0)) for x in known)
     weighted = [Note(f"Weighted total: {some(sums) or 'unknown'}.")] if result.totals else []
-    ok = sum(case.status == "ok" for case in result.results)
+    ok = sum(counted_status(case, result) == "ok" for case in result.results)
 
     def arranged(rows: int, listed: int, whole_causes: bool = False) -> Document:
         notes = _notes(problems, listed, None if whole_causes else width)

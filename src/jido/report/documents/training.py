@@ -121,8 +121,12 @@ def _answer(tuning: Tuning) -> list[Note]:
     if choice is None:
         return [Note("No batch that was tried ran within the limits.", "bad"), key]
     fastest = _setup(choice, f"{units.three_digits(choice.samples_per_s)} samples/s")
+    faster = (each for each in tuning.candidates if each.samples_per_s > choice.samples_per_s)
+    which = " that was checked" * any(each.standing == "unchecked" for each in faster)
+    fastest = f"the fastest{which} is {fastest}."
+    fastest += " No batch that could be checked ran within the limits." * (choice.error is None)
     if largest is None:
-        return [Note(f"The largest batch is unknown, and the fastest is {fastest}.", "warn")]
+        return [Note(f"The largest batch is unknown, and {fastest}", "warn")]
     fits = _setup(largest, units.size(largest.peak_memory_bytes))
-    said = f"The largest batch found to fit is {fits}, and the fastest is {fastest}."
+    said = f"The largest batch found to fit is {fits}, and {fastest}"
     return [Note(said, "warn" if None in (choice.error, largest.error) else "good"), key]

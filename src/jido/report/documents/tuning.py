@@ -209,8 +209,9 @@ def _choice(result: Result, tuning: Tuning) -> list[Block]:
     sizes = (case for case in result.results if case.case_id == choice.case_id)
     rate = f"{units.three_digits(choice.samples_per_s)} {view.rate_unit(choice)}"
     calls = f"{choice.samples:,} {'passes' if choice.ttft_p99_s else 'calls'}"
+    unchecked = any(each.code == "unchecked" for each in tuning.notices)
     pairs = [
-        ("Run it on", Cell(setup_text(choice), "good")),
+        ("Run it on", Cell(setup_text(choice), "warn" if unchecked else "good")),
         *(("Inputs", Cell(models.sizes(case).partition(", streams")[0])) for case in sizes),
         ("Speed", Cell(f"{rate}, with {_tail(result, choice)}, over {calls} in a new process")),
         ("Error", Cell(_accuracy(choice, tuning))),

@@ -33,7 +33,7 @@ DTYPES = {"bfloat16": "bf16", "fp8": "fp8_e4m3"}
 HOST_TESTS = ("host_to_device_memcpy_ce", "device_to_host_memcpy_ce")
 PEER_TEST = "device_to_device_memcpy_read_ce"
 HEADER = """\
-# Written by benchmarks/fit_expected.py. docs/figures.md has the errors.
+# Written by benchmarks/fit_expected.py. benchmarks/figures.md has the errors.
 # Copies: Spare Cores, github.com/SpareCores/sc-inspector-data at 804d3c7, CC BY-SA 4.0.
 # Matmuls and collectives: NVIDIA, github.com/ai-dynamo/aiconfigurator at 095f58a, Apache-2.0.
 """

@@ -1,9 +1,8 @@
-"""jido's own speed and memory, and how much of a default run is spent in timed calls.
+"""The time and memory of a default run, and how much of it is spent in timed calls.
 
 Run it with nothing else running:  .venv/bin/python benchmarks/speed.py
 """
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -34,23 +33,12 @@ def watched(*arguments, children=True):
     return time.perf_counter() - start, peak
 
 
-def command_s(*arguments):
-    def once():
-        start = time.perf_counter()
-        subprocess.run([*JIDO, *arguments], stdout=subprocess.DEVNULL, check=True)
-        return time.perf_counter() - start
-
-    return statistics.median(once() for _ in range(11))
-
-
 def timed_s(case):
     samples_s = sum(sum(each.samples_s) for each in case.timing.rounds)
     return samples_s * case.timing.calls_per_sample
 
 
 def main(folder):
-    print(f"jido --help   {command_s('--help'):.2f} s   (target 0.2)")
-    print(f"jido info     {command_s('info'):.2f} s   (target 1)")
     for backends in (["--backend", FIVE], []):
         seconds, peak = watched("run", *backends, "--quiet", "-o", folder / "run.json")
         cases = jido.load(folder / "run.json").results

@@ -10,6 +10,9 @@ ERROR_COUNTERS = (
     *("port_xmit_discards", "local_link_integrity_errors", "excessive_buffer_overrun_errors"),
 )
 # A compute fabric has a port for each GPU. Ports beyond those serve storage, or nothing.
+SET_UP = ("GPUDirect RDMA", "the IOMMU", "ACS")
+"""The checks that may need root."""
+
 _FABRIC_SIZES = (4, 8)
 _FABRIC_GBITS = 100
 
@@ -92,9 +95,10 @@ def coverage(network: Network, with_gpus: bool = False) -> tuple[list[str], list
     if not up and sum(p.physical_state == "polling" for p in network.ports) >= _FABRIC_SIZES[0]:
         known["network ports"] = False  # They may have no cables, or the whole fabric is down.
     if with_gpus and has_fabric(network):
-        known["GPUDirect RDMA"] = network.gpudirect is not None
+        gpudirect, iommu, acs = SET_UP
+        known[gpudirect] = network.gpudirect is not None
         if not network.needs_iommu:
-            known |= {"the IOMMU": bool(network.iommu), "ACS": network.acs_bridges is not None}
+            known |= {iommu: bool(network.iommu), acs: network.acs_bridges is not None}
     return [t for t in known if known[t]], [t for t in known if not known[t]]
 
 

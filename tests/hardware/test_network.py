@@ -13,8 +13,12 @@ from jido.hardware.network import acs_bridges
 from jido.hardware.recording import RecordingHost, Replay
 from jido.hardware.scan import scan_host
 from jido.network_faults import ERROR_COUNTERS
+from jido.report import markdown
+from jido.report.documents import run
 from jido.schema.qualification import Checkup, Qualification
+from jido.schema.result import Result
 from tests.support.machines import codes, mirror
+from tests.support.serving import stand_in_node
 from tests.support.standin_node import StandinNode
 
 UP = {
@@ -84,6 +88,13 @@ def test_the_set_up(folder):
     guest = closed | {"proc/cpuinfo": "processor: 0\nflags: hypervisor"}
     guest["sys/module/nvidia_peermem/initstate"] = "live"
     assert faults(scanned(folder / "c", [{}], guest, facts=facts)) == []
+
+
+def test_a_qualification_names_the_set_up_that_it_could_not_read(folder):
+    node = Result.model_validate(stand_in_node())
+    node.environment.not_checked = scanned(folder, [{}]).environment.not_checked
+    said = "could not be read: GPUDirect RDMA, the IOMMU, ACS."
+    assert said in markdown.render(run.document(node))
 
 
 @pytest.mark.parametrize(

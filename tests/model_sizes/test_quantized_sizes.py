@@ -26,6 +26,8 @@ from tests.support.advised import (
     h100,
     option,
 )
+from tests.support.h100_runs import h100_files
+from tests.support.hub import serving_hub
 from tests.support.rigs import DATA
 
 CONFIGS = DATA / "quantized-configs"
@@ -242,6 +244,18 @@ def test_modelopts_own_file_is_read(folder):
     (folder / "hf_quant_config.json").write_text(json.dumps(beside))
     found = read_config(config(folder, LLAMA_8B)).checkpoint_bytes
     assert found == pytest.approx(ATTENTION + MLP + 4 * TABLE, rel=0.001)
+
+
+def test_modelopts_own_file_is_fetched_for_a_name(cli, folder):
+    beside = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+    files = {"config.json": config(folder, LLAMA_8B).read_bytes(), "model.safetensors": b""}
+    files["hf_quant_config.json"] = json.dumps(beside).encode()
+    asked = "recommend", "--model=a/b", "--json", "--replay", h100_files(folder) / "recording"
+    with serving_hub(folder, files) as (env, paths):
+        options = json.loads(cli(*asked, env=env).stdout)["model"]["options"]
+    found = next(each["weights_bytes"] for each in options if each["engine"] == "vllm")
+    assert found == pytest.approx(ATTENTION + MLP + 4 * TABLE, rel=0.001)
+    assert not any("safetensors" in path for path in paths)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,8 @@
 """`jido model` on the real llama.cpp, transformers, ONNX Runtime and OpenVINO."""
 
-import hashlib
 import json
 import os
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import onnx
 import pytest
@@ -16,6 +13,7 @@ from jido.errors import UsageError
 from jido.models.inputs import dimension_sets
 from jido.schema.model import ModelSettings
 from jido.worker import feeds
+from tests.support.hub import serving_hub
 from tests.support.model_files import write_onnx
 from tests.support.rigs import DATA, needs
 from tests.support.tiny_models import write_gguf
@@ -64,34 +62,8 @@ def test_gguf_files_give_one_table_of_speed_against_size(cli, folder):
 def mock_hub(folder):
     content = write_gguf(folder / "served.gguf").read_bytes()
     names = ["tiny-Q8_0.gguf", "tiny-IQ8_0.gguf", "mmproj-Q8_0.gguf", "README.md"]
-    asked = []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
-            body = json.dumps(listing).encode() if "/api/" in self.path else content
-            self.send_response(200)
-            self.send_header("X-Repo-Commit", "c" * 40)
-            self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        yield (
-            {
-                "HF_ENDPOINT": endpoint,
-                "HF_HOME": str(folder / "hf"),
-                "HF_HUB_CACHE": str(folder / "hf"),
-            },
-            asked,
-        )
-        server.shutdown()
+    with serving_hub(folder, dict.fromkeys(names, content)) as served:
+        yield served
 
 
 def test_a_quantisation_is_fetched_by_name_and_a_mistyped_path_is_not(cli, mock_hub, folder):

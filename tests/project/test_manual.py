@@ -16,7 +16,7 @@ from tests.support.rigs import ROOT
 
 EXPORT = runpy.run_path(str(ROOT / "scripts/export_commands.py"))
 COMMANDS = dict(EXPORT["commands"]())
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/figures.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NEED_THE_HUB = ("choose-a-language-model", "load-test-a-server", "speed-up-a-model")
 
 
@@ -32,7 +32,18 @@ def test_a_guide_can_be_followed(name, folder, request):
     written = text_of(guides.page_of(name))
     blocks = [block for block in guides.BLOCK.finditer(written) if block[1] == "run"]
     assert len(blocks) == written.count("```console") > 0
-    assert guides.BLOCK.sub("", guides.follow(name, folder)) == guides.BLOCK.sub("", written)
+    for block in (each for each in blocks if "h100=" in each[2]):
+        parse(block[4].splitlines()[0].removeprefix("$ "))
+    today = guides.follow(name, folder)
+    assert guides.form(today) == guides.form(written), f"Run python -m tests.support.guides {name}"
+
+
+def test_a_guides_form_is_its_words_and_not_its_figures():
+    def form(output):
+        return guides.form(f"<!-- run -->\n```console\n$ jido info\n{output}\n```\n")
+
+    assert form("machine 5abd3d26  median 1.5 ms") == form("machine bb32a6ef median 12 ms")
+    assert form("median 1.5 ms") != form("mean 1.5 ms")
 
 
 def test_the_options_are_those_of_the_commands():

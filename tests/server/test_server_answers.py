@@ -1,4 +1,4 @@
-"""What the server says of real H100 results and of long histories, beside what the terminal says."""
+"""What the server says of real H100 results and of long histories, beside the terminal."""
 
 import copy
 import gzip
@@ -127,11 +127,11 @@ def test_a_run_is_named_by_what_it_measured(name, words):
 @pytest.mark.slow
 def test_every_page_says_what_was_measured(cli, team, page):
     runs = [as_upload(on_backends(name), created_at=on_week(0)) for name in ("pytorch", "jax")]
-    machine = [sent(team, each) for each in runs][0]["machine"]
+    (machine,) = {sent(team, each)["machine"] for each in runs}
     first, second = (each["run_id"] for each in runs)
     for link in ("/?mine=true", f"/machines/{machine}", f"/compare?run={first}&run={second}"):
         page.goto(link)
-        assert "on pytorch" in said(page) and "on jax" in said(page), link
+        assert all(words in said(page) for words in ("on pytorch", "on jax")), link
     for link in (f"/runs/{second}", f"/runs/{second}/delete"):
         page.goto(link)
         assert "on jax" in page.inner_text("header")
@@ -198,10 +198,8 @@ def test_past_its_limit_a_history_gives_no_answer(one_server, team, monkeypatch)
     with database.opened(one_server.location) as engine:
         client = TestClient(app.create_app(Service(engine, 0, 1 << 20, False)))
         text = client.get(f"/machines/{machine}").text
-    assert (
-        "too many runs" in text
-        and "normal" not in text.partition("<main>")[2].partition("<script")[0]
-    )
+    assert "too many runs" in text
+    assert "against a normal" not in text
 
 
 @pytest.mark.slow

@@ -5,8 +5,15 @@ python -m tests.support.guides [NAME...]
 A block that follows `<!-- file NAME -->` is written to that file. A `console` block is run, and
 `<!-- run exit=3 show="A..B" -->` before it gives the exit code and the parts of the output to show.
 A part runs from the line that holds A to just before the one that holds B. Either may be left out.
+
+With `h100="COMMAND"`, that command runs in place of the block's, among the files that a real H100
+left. A result that a block saves is kept, and the tests show it with today's code: a new
+measurement would have other warnings and verdicts. `varies=yes` marks an output that depends on
+the machine in more than its figures, and is not compared.
 """
 
+import gzip
+import itertools
 import os
 import pydoc_data.topics
 import re
@@ -19,13 +26,15 @@ from tempfile import TemporaryDirectory, mkdtemp
 import pytest
 
 from tests.support import tiny_models
+from tests.support.h100_runs import h100_files
 from tests.support.planted_faults import HEALTHY, planted
-from tests.support.rigs import ROOT, build_libraries, needs
+from tests.support.rigs import DATA, ROOT, build_libraries, needs
 from tests.support.standin_node import StandinNode
 
 GUIDES = ROOT / "docs" / "guides"
 BLOCK = re.compile(r"<!-- (file|run)(.*?) -->\n```(\w+)\n(.*?)```\n", re.DOTALL)
-SICK_HOSTS = ("", "gpu04")
+KEPT = DATA / "guides"
+SICK_HOST = "gpu04"
 
 _SITE = """
 import sys
@@ -43,10 +52,10 @@ def become_a_node():
     """In jido's own process: stand-in H100s, of which one may be too hot."""
     libraries, host = Path(os.environ["STANDIN_LIBRARIES"]), os.environ.get("STANDIN_HOST", "")
     node = StandinNode(Path(mkdtemp(dir=libraries)), libraries, pytest.MonkeyPatch())
-    node.build(2 if host else 8).monkeypatch.setenv("COLUMNS", "100")
+    node.build(2).monkeypatch.setenv("COLUMNS", "100")
     # PyTorch here is a CPU build, which is no finding about the stand-in.
     node.monkeypatch.setattr("jido.hardware.findings._builds", lambda *given: iter(()))
-    (planted(0.75, before={"reasons": 0x28}) if host in SICK_HOSTS else HEALTHY)(node)
+    (planted(0.75, before={"reasons": 0x28}) if host == SICK_HOST else HEALTHY)(node)
 
 
 def with_stand_ins(folder):
@@ -66,7 +75,6 @@ def with_a_language_model(folder):
 
 
 PREPARATIONS = {
-    "check-a-gpu-node": with_stand_ins,
     "find-a-bad-node": with_stand_ins,
     "choose-a-language-model": with_a_language_model,
     "load-test-a-server": with_a_language_model,
@@ -91,11 +99,34 @@ def excerpt(output, parts):
     return [*shown, "..."] if end < len(lines) else shown
 
 
-def follow(name, folder):
-    """Returns the guide with the output of this time."""
+def form(page):
+    """A guide without its figures, its layout and the outputs that vary."""
+    steady = BLOCK.sub(lambda block: "" if "varies=" in block[2] else block[0], page)
+    return re.sub(r"\b[0-9a-f]{8,12}\b|\d[\d.,]*", "0", steady).split()
+
+
+def follow(name, folder, renew=False):
+    """Returns the guide with today's output. To `renew` is to keep the results of this time."""
     extra = PREPARATIONS.get(name, lambda folder: {})(folder)
     path = [extra.get("PATH"), str(Path(sys.executable).parent), os.environ["PATH"]]
     env = {**os.environ, **extra, "PATH": os.pathsep.join(filter(None, path)), "COLUMNS": "100"}
+    numbers = itertools.count(1)
+
+    def output_of(script, cwd=folder, code=0):
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+        done = subprocess.run(["sh", "-ec", script], cwd=cwd, env=env, check=False, **streams)
+        assert done.returncode == code, f"{script}\n{done.stdout}"
+        return re.sub(r"(?m)^ *\d+%, \d+:\d\d left: .*\n", "", done.stdout).replace(
+            f"{folder}/", ""
+        )
+
+    def as_kept(output, saved):
+        kept = KEPT / f"{name}-{next(numbers)}.json.gz"
+        if renew:
+            text = (folder / saved[1]).read_text(encoding="utf-8").replace(f"{folder}/", "")
+            kept.write_bytes(gzip.compress(text.encode(), mtime=0))
+        (folder / ".kept.json").write_bytes(gzip.decompress(kept.read_bytes()))
+        return output_of("jido report .kept.json") + output[saved.start() :]
 
     def perform(block):
         kind, settings, language, body = block.groups()
@@ -103,20 +134,16 @@ def follow(name, folder):
             (folder / settings.strip()).write_text(body, encoding="utf-8")
             return block[0]
         pairs = [word.split("=", 1) for word in shlex.split(settings)]
+        given, parts = dict(pairs), [value for key, value in pairs if key == "show"]
         commands = [line for line in body.splitlines() if line.startswith("$ ")]
-        done = subprocess.run(
-            ["sh", "-ec", "\n".join(line[2:] for line in commands)],
-            cwd=folder,
-            env=env,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            check=False,
-        )
-        assert done.returncode == int(dict(pairs).get("exit", 0)), f"{commands}\n{done.stdout}"
-        output = re.sub(r"(?m)^ *\d+%, \d+:\d\d left: .*\n", "", done.stdout)
-        parts = [value for key, value in pairs if key == "show"]
-        shown = excerpt(output.replace(f"{folder}/", ""), parts) if parts else []
+        if "h100" in given:
+            output = output_of(given["h100"], h100_files(folder))
+        else:
+            script = "\n".join(line[2:] for line in commands)
+            output = output_of(script, code=int(given.get("exit", 0)))
+        if saved := re.search(r"(?m)^Saved (.*\.json)$", output):
+            output = as_kept(output, saved)
+        shown = excerpt(output, parts) if parts else []
         return "\n".join([f"<!-- run{settings} -->", f"```{language}", *commands, *shown, "```\n"])
 
     return BLOCK.sub(perform, page_of(name).read_text(encoding="utf-8"))
@@ -131,4 +158,4 @@ NAMES = ["README", *sorted(page.stem for page in GUIDES.glob("*.md"))]
 if __name__ == "__main__":
     for chosen in sys.argv[1:] or NAMES:
         with TemporaryDirectory() as scratch:
-            page_of(chosen).write_text(follow(chosen, Path(scratch)), encoding="utf-8")
+            page_of(chosen).write_text(follow(chosen, Path(scratch), True), encoding="utf-8")

@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import random
+import tarfile
 from datetime import timedelta
 from functools import cache
 from statistics import median
@@ -20,6 +21,16 @@ _EVENTS_ADD_S = 3e-6
 def recorded(name="default-run"):
     packed = DATA / "released-b654485" / "h100" / f"{name}.json.gz"
     return Result.model_validate_json(gzip.decompress(packed.read_bytes()))
+
+
+def h100_files(folder):
+    """A folder of all those results, with the machine's recording."""
+    if not (own := folder / ".h100").exists():
+        with tarfile.open(DATA / "gpu-checks" / "h100-runbook.tar.gz") as archive:
+            archive.extractall(own, filter="data")
+        for packed in (DATA / "released-b654485" / "h100").iterdir():
+            (own / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
+    return own
 
 
 @cache

@@ -59,12 +59,14 @@ class Cupti:
         self.start()
         began_s = perf_counter()
         marks.open()
+        opened_s = perf_counter()
         sleep(_SELF_TEST_S)
+        paused_s = perf_counter() - opened_s
         marks.close()
         taken_s = perf_counter() - began_s
         records = self.stop()
         calls_in(records, 1)
-        if not 0.9 * _SELF_TEST_S < span_s(records) < 1.1 * taken_s:
+        if not 0.9 * paused_s < span_s(records) < 1.1 * taken_s:
             raise BadRecords("CUPTI's clock disagrees with the host's")
 
     def _call(self, name: str, *arguments: Any) -> None:

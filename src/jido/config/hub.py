@@ -18,6 +18,7 @@ _VARIANT = re.compile(
 _NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(:[\w.-]{1,40})?", re.ASCII)
 _FILE_ENDINGS = (".gguf", ".onnx", ".json", ".safetensors", ".bin", ".pt", ".pth", ".py", ".xml")
 _SMALL_FILES = ("*.json", "vocab.txt", "merges.txt", "*.model", "*.spm")
+_BESIDE_A_CONFIG = ("hf_quant_config.json", "quantize_config.json", "model.safetensors.index.json")
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
 
 
@@ -73,8 +74,12 @@ def _hub(repository: str) -> Iterator[Any]:
 
 
 def fetch_config(repository: str) -> Path:
+    """With the small files beside it that say how it is quantised, and how large it is."""
     with _hub(repository) as hub:
-        return Path(hub.hf_hub_download(repository, "config.json"))
+        config = Path(hub.hf_hub_download(repository, "config.json"))
+        for name in set(_BESIDE_A_CONFIG).intersection(_file_names(hub, repository)):
+            hub.hf_hub_download(repository, name)
+    return config
 
 
 def fetch_model(repository: str, variant: str, with_code: bool) -> Path:

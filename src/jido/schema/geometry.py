@@ -73,8 +73,9 @@ class Geometry(Record):
     quantization: str | None = None
     """A GGUF's type, such as Q4_K_M, or the method that a config.json names."""
     quantization_bits: Size | None = None
+    """Only older results have it."""
     checkpoint_bytes: Size | None = None
-    """Of the safetensors that an engine loads, where they are at hand."""
+    """Of the safetensors that an engine loads: read from them, or from a quantiser's settings."""
     tensor_bytes: Size | None = None
     """Of a GGUF, as are the two parts of it below."""
     lookup_bytes: Count | None = None

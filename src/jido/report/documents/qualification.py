@@ -10,6 +10,7 @@ from jido.analysis.comparison.compare import with_cases
 from jido.analysis.grouping import grouped
 from jido.analysis.health.node_checks import Node
 from jido.analysis.health.performance_checks import CAUSES
+from jido.network_faults import SET_UP
 from jido.report import charts, rooflines, scorecard, units
 from jido.report.document import (
     Block,
@@ -215,6 +216,9 @@ def _health(result: Result, qualification: Qualification) -> list[Block]:
         notes += parts.failures(result)
     elif not notes and health.verdict == "pass" and result.complete:
         notes.append(Note("No check found a fault.", "good", "pass"))
+    if unread := [name for name in result.environment.not_checked if name in SET_UP]:
+        text = f"The verdict leaves out what could not be read: {some(unread)}."
+        notes.append(Note(text, "warn", "not checked", "Run jido info as root."))
     return [*at_most(_MAX_FINDINGS, notes + parts.machine_findings(result), hint=parts.JSON_HINT)]
 
 

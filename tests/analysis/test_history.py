@@ -157,3 +157,19 @@ def test_a_long_history_lists_its_latest_runs_and_judges_by_all():
     text = markdown.render(history.document(weekly(*[1] * 5, *[0.88] * 120)))
     assert "slower for 120 runs, since 2026-02-05" in text
     assert "the latest 100 of 125 runs" in text
+
+
+def test_a_job_that_failed_is_named_after_a_newer_run_of_another():
+    results = [*weekly(1, 1, 1, 1, 1), on_day(40, case(status="crashed")), on_day(41, case("jax"))]
+    text = markdown.render(history.document(results))
+    assert "In the run of 2026-02-10 00:00 (matmul 8x8x8 in fp32 on numpy), against" in text
+    assert "crashed" in text.partition("| run")[0]
+    mended = markdown.render(history.document([*results, on_day(42, case())]))
+    assert "crashed" not in mended.partition("| run")[0]
+
+
+def test_an_answer_says_when_it_rests_on_a_part_of_the_run():
+    results = [*weekly(1, 1, 1, 1, 1), on_day(40, case(), case("jax"), case("openvino"))]
+    assert "at its normal. That is by 1 of its 3 cases." in markdown.render(
+        history.document(results)
+    )

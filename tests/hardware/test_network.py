@@ -93,7 +93,7 @@ def test_the_set_up(folder):
 def test_a_qualification_names_the_set_up_that_it_could_not_read(folder):
     node = Result.model_validate(stand_in_node())
     node.environment.not_checked = scanned(folder, [{}]).environment.not_checked
-    said = "could not be read: GPUDirect RDMA, the IOMMU, ACS."
+    said = "could not be read: GPUDirect RDMA, ACS."
     assert said in markdown.render(run.document(node))
 
 

@@ -1,7 +1,7 @@
 """Many results as the history of each machine."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
 from jido.analysis import methods
@@ -13,7 +13,7 @@ from jido.report import charts, scorecard, units, view
 from jido.report.chart import MAX_SERIES, Axis, DateAxis, Plot, Point, Series
 from jido.report.document import Block, Cell, Document, Note, Section, Table, as_cell, at_most
 from jido.report.documents import cases, comparison, load, parts
-from jido.report.documents.history_answer import MAX_CHANGES, Job, answer, changed, part
+from jido.report.documents.history_answer import MAX_CHANGES, Job, answer, changed, part, run_name
 from jido.report.documents.machines import Link
 from jido.report.measured import measured
 from jido.schema.comparison import Comparison
@@ -46,7 +46,7 @@ def document(
         changes = [_change(visit, only) for visit in listed]
         links = [link(visit.result) if link else None for visit in listed]
         blocks: list[Block] = [*answer(by_job, own[-1])]
-        blocks += _latest(visits[-1].earlier, changes[-1], found[-1])
+        blocks += _standing_changes(listed, changes, found[-_MAX_RUNS:])
         blocks.append(_visits(own[-_MAX_RUNS:], changes, found[-_MAX_RUNS:], links))
         if len(listed) < len(visits):
             text = f"These are the latest {_MAX_RUNS} of {len(visits):,} runs. All of them count."
@@ -121,24 +121,36 @@ def _visits(
     return Table(header, rows[::-1], "<<<<<<", optional).without_empty_columns()
 
 
-def _latest(
-    earlier: Result | None, change: Comparison | None, found: Sequence[Departure]
-) -> list[Block]:
-    """What the newest result lost or gained, the worst first, unless the normal has told."""
-    if not (change and earlier):
-        return []
-    lost = (case for case in change.changed if case.regression)
-    notes = [Note(comparison.describe(case), "bad", "lost") for case in lost]
-    notes += comparison.not_compared(change)
-    judged = {case.case_id for each in found for case in each.cases}
+def _standing_changes(
+    visits: Sequence[Visit],
+    changes: Sequence[Comparison | None],
+    found: Sequence[Sequence[Departure]],
+) -> Iterator[Note]:
+    """What each case lost or gained when it last ran, unless the normal has told."""
+    later: set[str] = set()
+    for visit, change, own in zip(visits[::-1], changes[::-1], found[::-1], strict=True):
+        if change and visit.earlier:
+            notes = list(_changes(change, later, {c.case_id for d in own for c in d.cases}))
+            name = "the newest" if visit is visits[-1] else run_name(visit.result)
+            if notes:
+                yield Note(f"In {name}, against that of {units.moment(visit.earlier.created_at)}:")
+                yield from at_most(MAX_CHANGES, notes, hint="jido compare lists them all.")
+        later.update(case.case_id for case in visit.result.results)
+
+
+def _changes(change: Comparison, later: Set[str], judged: Set[str]) -> Iterator[Note]:
+    """The worst first, without the cases that ran again `later`."""
+    for lost in change.changed:
+        if lost.regression and lost.case_id not in later:
+            yield Note(comparison.describe(lost), "bad", "lost")
+    if not later:
+        yield from comparison.not_compared(change)
+    told = later | judged
     for case in sorted(change.cases, key=lambda case: -case.ratio):
-        if case.verdict in ("faster", "slower") and case.case_id not in judged:
+        if case.verdict in ("faster", "slower") and case.case_id not in told:
             size = units.over_or_under(1 / case.ratio, "that run's")
             text = units.words(f"{view.full_name(case)}: its speed is {size}.", case.note)
-            notes.append(Note(text, parts.TONES[case.verdict], case.verdict))
-    lead = Note(f"The newest, against that of {units.moment(earlier.created_at)}:")
-    hint = "jido compare lists them all."
-    return [lead, *at_most(MAX_CHANGES, notes, hint=hint)] if notes else []
+            yield Note(text, parts.TONES[case.verdict], case.verdict)
 
 
 def _trends(results: Sequence[Result], by_job: Sequence[Job]) -> Iterator[Plot]:

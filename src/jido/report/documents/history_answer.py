@@ -26,7 +26,9 @@ def answer(jobs: Sequence[Job], newest: Result) -> list[Note]:
     """The jobs that are slower come first, since a newer run of another job does not mend them."""
     judged = sorted((job for job in jobs if job[-1][1]), key=lambda job: not _is_slower(job))
     lone = len(jobs) == 1 and jobs[0][-1][0] is newest
-    notes = [note for job in judged for note in _of_job(job, _NEWEST if lone else _name(job))]
+    notes = []
+    for job in judged:
+        notes += _of_job(job, _NEWEST if lone else run_name(job[-1][0]))
     unjudged = [job[-1][0] for job in jobs if not job[-1][1]]
     if not any(job[-1][0] is newest for job in judged):
         notes.append(Note(f"The newest run is not held against a normal. {_TAKES}", "dim"))
@@ -51,13 +53,12 @@ def part(departure: Departure) -> str:
     }[departure.scope]
 
 
+def run_name(result: Result) -> str:
+    return f"the run of {units.moment(result.created_at)} ({measured(result)})"
+
+
 def _is_slower(job: Job) -> bool:
     return any(each.verdict == "slower" for each in job[-1][1])
-
-
-def _name(job: Job) -> str:
-    last = job[-1][0]
-    return f"the run of {units.moment(last.created_at)} ({measured(last)})"
 
 
 def _size(departure: Departure) -> str:
@@ -65,13 +66,15 @@ def _size(departure: Departure) -> str:
 
 
 def _of_job(job: Job, name: str) -> list[Note]:
-    whole, *others = job[-1][1]
+    last, (whole, *others) = job[-1]
     text = f"{name}'s speed" if name == _NEWEST else f"in {name}, the speed"
     text = view.sentence(f"{text} is {_size(whole)}")
     if whole.verdict == "inconclusive":
         text += " Chance could explain that, and could hide a small change. More runs will tell."
     elif whole.verdict != "same":
         text = units.words(text, _since(job, whole))
+    ran = sum(case.status == "ok" and case.timing is not None for case in last.results)
+    by_some = f"That is by {len(whole.cases):,} of its {ran:,} cases." * (len(whole.cases) < ran)
     notes = [
         Note(
             units.words(f"In {name}, {part(each)} is {_size(each)}.", _since(job, each)),
@@ -80,12 +83,14 @@ def _of_job(job: Job, name: str) -> list[Note]:
         )
         for each in changed(others)
     ]
-    overall = Note(text, parts.TONES.get(whole.verdict, ""), whole.verdict)
+    overall = Note(units.words(text, by_some), parts.TONES.get(whole.verdict, ""), whole.verdict)
     began, ended = map(units.moment, whole.normal_dates)
     key = f"The normal is the median of its runs from {began} to {ended}. "
     key += f"From run to run it varies by about {whole.spread:.0%}."
     if notes and not changed([whole]):  # One slow GPU matters more than a normal mean.
-        overall = replace(overall, text=f"As a whole, its speed is {_size(whole)}.")
+        overall = replace(
+            overall, text=units.words(f"As a whole, its speed is {_size(whole)}.", by_some)
+        )
         return [*at_most(MAX_CHANGES, notes), overall, Note(key, "dim")]
     return [overall, *at_most(MAX_CHANGES, notes), Note(key, "dim")]
 

@@ -36,9 +36,10 @@ def team(one_server):
         (None, {"JIDO": "a", "ORNN": "a/"}, ["ORNN"], "ORNN"),
         ("b/api/v1", {"JIDO": "a", "ORNN": "b"}, ["JIDO", "ORNN"], "ORNN"),
         ("a", {"JIDO": "a"}, ["ORNN"], None),
-        ("c", {}, ["ORNN"], "ORNN"),
+        ("c", {}, ["ORNN"], None),
+        ("c", {"ORNN": "b"}, ["JIDO", "ORNN"], "JIDO"),
         ("c", {"ORNN": "b"}, ["ORNN"], None),
-        ("c", {"JIDO": "a"}, ["JIDO", "ORNN"], "JIDO"),
+        ("c", {"JIDO": "a"}, ["JIDO", "ORNN"], None),
     ],
 )
 def test_a_key_goes_only_to_its_own_service(monkeypatch, url, urls, keys, sent):
@@ -55,12 +56,14 @@ def test_a_key_goes_only_to_its_own_service(monkeypatch, url, urls, keys, sent):
 
 
 @pytest.mark.slow
-def test_ornns_key_serves_a_given_url_but_not_jidos(cli, team, folder):
+def test_ornns_key_serves_only_ornns_url(cli, team, folder):
     saved(folder, a_run())
     env = {**UNSET, "ORNN_API_KEY": team.key}
     mixed = cli("upload", "r.json", env={**env, "JIDO_API_URL": team.url}, code=2)
     assert "set JIDO_API_KEY" in mixed.stderr
-    assert cli("upload", "r.json", "--url", team.url, env=env).stdout.startswith("Uploaded")
+    assert "needs a key" in cli("upload", "r.json", "--url", team.url, env=env, code=2).stderr
+    own = cli("upload", "r.json", env={**env, "ORNN_API_URL": team.url})
+    assert own.stdout.startswith("Uploaded")
 
 
 def saved(folder, document):

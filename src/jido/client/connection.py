@@ -50,7 +50,7 @@ def _key_variables(url: str) -> list[str]:
     urls = {name: _base(os.getenv(f"{name}_API_URL", "")).lower() for name in ("JIDO", "ORNN")}
     if own := [f"{name}_API_KEY" for name in urls if urls[name] == _base(url).lower()]:
         return own
-    return ["JIDO_API_KEY"] if urls["ORNN"] else ["JIDO_API_KEY", "ORNN_API_KEY"]
+    return [] if urls["JIDO"] else ["JIDO_API_KEY"]
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ class Server:
         variables = _key_variables(url)
         key = (key or next(filter(None, map(os.getenv, variables)), "")).strip()
         if not key:
-            raise UsageError(f"the server needs a key. Give --api-key, or set {variables[0]}.")
+            how = f"set {variables[0]}" if variables else "name it in JIDO_API_URL"
+            raise UsageError(f"the server needs a key. Give --api-key, or {how}.")
         if not re.fullmatch(r"[!-~]{1,500}", key):
             raise UsageError(
                 "the API key has a space or a character that no key has. Copy it again."

@@ -173,3 +173,13 @@ def test_an_answer_says_when_it_rests_on_a_part_of_the_run():
     assert "at its normal. That is by 1 of its 3 cases." in markdown.render(
         history.document(results)
     )
+
+
+@pytest.mark.parametrize("times", [1, 2, 3])
+def test_a_case_that_keeps_failing_stays_in_the_answer(times):
+    def run(day):
+        return on_day(day, case(), case("jax", status="crashed" if day > 5 else "ok"))
+
+    answer = markdown.render(history.document([*map(run, range(6 + times))])).partition("| run")[0]
+    assert "by 1 of its 2 cases, and 1 failed" in answer
+    assert answer.count("crashed") == 1

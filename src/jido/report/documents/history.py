@@ -126,25 +126,26 @@ def _standing_changes(
     changes: Sequence[Comparison | None],
     found: Sequence[Sequence[Departure]],
 ) -> Iterator[Note]:
-    """What each case lost or gained when it last ran, unless the normal has told."""
+    """What each case lost or gained, unless it has run well since or the normal has told."""
     later: set[str] = set()
     for visit, change, own in zip(visits[::-1], changes[::-1], found[::-1], strict=True):
         if change and visit.earlier:
             notes = list(_changes(change, later, {c.case_id for d in own for c in d.cases}))
-            name = "the newest" if visit is visits[-1] else run_name(visit.result)
+            name = run_name(visit.result)
+            if visit is visits[-1]:
+                name, notes = "the newest", [*notes, *comparison.not_compared(change)]
             if notes:
                 yield Note(f"In {name}, against that of {units.moment(visit.earlier.created_at)}:")
                 yield from at_most(MAX_CHANGES, notes, hint="jido compare lists them all.")
-        later.update(case.case_id for case in visit.result.results)
+            later.update(each.case_id for each in change.changed if each.regression)
+        later.update(case.case_id for case in visit.result.results if case.status == "ok")
 
 
 def _changes(change: Comparison, later: Set[str], judged: Set[str]) -> Iterator[Note]:
-    """The worst first, without the cases that ran again `later`."""
+    """The worst first, without the cases that a `later` run speaks for."""
     for lost in change.changed:
         if lost.regression and lost.case_id not in later:
             yield Note(comparison.describe(lost), "bad", "lost")
-    if not later:
-        yield from comparison.not_compared(change)
     told = later | judged
     for case in sorted(change.cases, key=lambda case: -case.ratio):
         if case.verdict in ("faster", "slower") and case.case_id not in told:

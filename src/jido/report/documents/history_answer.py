@@ -73,8 +73,11 @@ def _of_job(job: Job, name: str) -> list[Note]:
         text += " Chance could explain that, and could hide a small change. More runs will tell."
     elif whole.verdict != "same":
         text = units.words(text, _since(job, whole))
-    ran = sum(case.status == "ok" and case.timing is not None for case in last.results)
-    by_some = f"That is by {len(whole.cases):,} of its {ran:,} cases." * (len(whole.cases) < ran)
+    failed = sum(case.failed for case in last.results)
+    ran = failed + sum(case.status == "ok" and case.timing is not None for case in last.results)
+    by_some = f"That is by {len(whole.cases):,} of its {ran:,} cases"
+    by_some += f", and {failed:,} failed." if failed else "."
+    by_some *= len(whole.cases) < ran
     notes = [
         Note(
             units.words(f"In {name}, {part(each)} is {_size(each)}.", _since(job, each)),

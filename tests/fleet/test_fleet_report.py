@@ -179,6 +179,7 @@ def test_the_picture_of_a_large_fleet_keeps_one_slow_node_and_one_unknown():
 def test_any_folder_is_grouped_by_hardware_and_each_host_counts_once(tmp_path):
     for name, host, day, fingerprint in [
         ("20260101-000000-aaaaaa", "1", 1, "a"),
+        ("20260101-000000-cccccc", "1", 1, "before a repair"),
         ("20260102-000000-bbbbbb", "1", 2, "a"),
         ("twin", "1", 1, "a"),
         ("other", "2", 1, "b"),

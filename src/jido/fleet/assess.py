@@ -11,7 +11,7 @@ from jido.analysis.health.performance_checks import CAUSES, likely_causes
 from jido.analysis.opening import open_result, results_under
 from jido.errors import JidoError
 from jido.fleet import outliers
-from jido.fleet.digest import Digest, MetricKey, digest, kind_of_result, node_name
+from jido.fleet.digest import Digest, MetricKey, digest, given_name, kind_of_result
 from jido.fleet.hosts import load_roster
 from jido.fleet.outliers import SlowDevice
 from jido.report.scorecard import devices_text
@@ -82,13 +82,15 @@ def _read(folder: Path) -> tuple[list[Digest], dict[str, Member]]:
     unread: list[Path] = []
     unusable, seen = {}, set()
     for path, result in results_under(folder, samples=False, unread=unread):
-        name = node_name(result, path if result.complete else store.set_aside_from(path), folder)
-        key = name, result.machine.host_id, kind_of_result(result)
+        given = given_name(result, path if result.complete else store.set_aside_from(path), folder)
+        name = given or f"machine-{result.machine.id}"
+        # A host whose hardware has changed has a new id, and is still one node.
+        key = given, result.machine.host_id, kind_of_result(result)
         if not result.complete:
             unusable[name] = Member(state="cancelled", detail="its result is unfinished")
         elif key not in latest or latest[key].created_at < result.created_at:
             latest[key] = digest(result, path, name, known)
-        seen.add(key[:2])
+        seen.add((name, result.machine.host_id))
     for path in map(store.set_aside_from, filter(_was_a_result, unread)):
         unusable[path.relative_to(folder).with_suffix("").as_posix()] = _DAMAGED
     hosts = Counter(name for name, _ in seen)

@@ -63,12 +63,12 @@ class Digest:
         return self.kind == other.kind and self.machine.same_hardware(other.machine)
 
 
-def node_name(result: Result, path: Path, folder: Path) -> str:
-    """The fleet's name for it, else its file's, unless jido chose that."""
+def given_name(result: Result, path: Path, folder: Path) -> str | None:
+    """The fleet's name for its node, else its file's, unless jido chose that."""
     if result.node:
         return result.node
     if _DEFAULT_NAME.fullmatch(path.stem) and result.machine.host_id:
-        return f"machine-{result.machine.id}"
+        return None
     return path.relative_to(folder).with_suffix("").as_posix()
 
 

@@ -258,15 +258,32 @@ def test_modelopts_own_file_is_fetched_for_a_name(cli, folder):
     assert not any("safetensors" in path for path in paths)
 
 
+def write_index(folder, total, tensor="lm_head.weight"):
+    index = {"metadata": {"total_size": int(total)}, "weight_map": {tensor: "1.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
 @pytest.mark.parametrize(
     ("total", "tensor", "wins"),
-    [(7e9, "lm_head.weight", True), (16.06e9, "lm_head.weight", False), (7e9, "mtp.fc", False)],
+    [(5.8e9, "lm_head.weight", True), (16.06e9, "lm_head.weight", False), (7e9, "mtp.fc", False)],
 )
 def test_an_index_wins_unless_it_is_of_other_weights(folder, total, tensor, wins):
     estimate = sized(folder, AWQ).total
-    index = {"metadata": {"total_size": int(total)}, "weight_map": {tensor: "1.safetensors"}}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    write_index(folder, total, tensor)
     assert sized(folder, AWQ).total == (total if wins else estimate)
+
+
+def test_an_index_that_contradicts_the_settings_is_refused(folder):
+    write_index(folder, 9.08e9)  # That of an original in fp8.
+    with pytest.raises(UsageError, match=r"states 9\.08 GB where its settings give 5\.73 GB"):
+        sized(folder, AWQ)
+    assert sized(folder, {"quant_method": "unheard-of"}).total == 9.08e9
+
+
+def test_the_file_of_an_early_autoawq_is_read(folder):
+    settings = {"zero_point": True, "q_group_size": 128, "w_bit": 4, "version": "GEMM"}
+    (folder / "quant_config.json").write_text(json.dumps(settings))
+    assert read_config(config(folder, LLAMA_8B)).checkpoint_bytes == sized(folder, AWQ).total
 
 
 @pytest.mark.parametrize("section", [AWQ, None])

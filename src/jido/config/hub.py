@@ -18,7 +18,8 @@ _VARIANT = re.compile(
 _NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(:[\w.-]{1,40})?", re.ASCII)
 _FILE_ENDINGS = (".gguf", ".onnx", ".json", ".safetensors", ".bin", ".pt", ".pth", ".py", ".xml")
 _SMALL_FILES = ("*.json", "vocab.txt", "merges.txt", "*.model", "*.spm")
-_BESIDE_A_CONFIG = ("hf_quant_config.json", "quantize_config.json", "model.safetensors.index.json")
+QUANTIZER_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_BESIDE_A_CONFIG = (*QUANTIZER_FILES, "model.safetensors.index.json")
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
 
 

@@ -7,7 +7,7 @@ import json
 import re
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -132,27 +132,31 @@ def _experts(keys: Keys, fields: dict[str, Any]) -> dict[str, Any]:
     return {"active_parameters": active, "experts": experts, "active_experts": chosen}
 
 
-def _real_bytes(
-    stored: checkpoint.Safetensors | None, folder: Path | None, fields: dict[str, Any]
-) -> int | None:
-    """The size of a quantised checkpoint by its files, or else by its index."""
-    if stored:
-        return stored.size_bytes
+def _indexed_bytes(folder: Path | None, fields: dict[str, Any]) -> int | None:
     total = checkpoint.indexed_bytes(folder, fields["layers"]) if folder else None
     # Some quantisers copy the original's index, or count two bytes for each fp8 weight.
     count = fields["parameters"] + fields["tower_parameters"]
     return total if total and count / 8 < total < 1.95 * count else None
 
 
-def _published_bytes(estimate: Callable[[], dict[str, int]], real: int | None) -> dict[str, int]:
-    """The real size wins. The estimate then only shares it out, if the two agree."""
-    if real is None:
+def _published_bytes(
+    estimate: Callable[[], dict[str, int]], in_files: int | None, in_index: int | None
+) -> dict[str, int]:
+    """The files' size wins, and an index's unless the estimate contradicts it."""
+    if (stated := in_files or in_index) is None:
         return estimate()
-    with suppress(UnknownStructure, ValueError):
+    try:
         parts = estimate()
-        if abs(parts["checkpoint_bytes"] / real - 1) < _SAME_BYTES:
-            return parts | {"checkpoint_bytes": real}
-    return {"checkpoint_bytes": real}
+    except (UnknownStructure, ValueError):
+        return {"checkpoint_bytes": stated}
+    if abs(parts["checkpoint_bytes"] / stated - 1) < _SAME_BYTES:
+        return parts | {"checkpoint_bytes": stated}
+    if not in_files:  # It may have been copied from an original that was quantised too.
+        by_settings = parts["checkpoint_bytes"] / 1e9
+        raise UnknownStructure(
+            f"its index states {stated / 1e9:.3g} GB where its settings give {by_settings:.3g} GB"
+        )
+    return {"checkpoint_bytes": stated}
 
 
 def _describe(config: dict[str, Any], folder: Path | None, with_bytes: bool) -> Geometry:
@@ -197,11 +201,12 @@ def _describe(config: dict[str, Any], folder: Path | None, with_bytes: bool) -> 
     if section and with_bytes:
         estimate = partial(quantized.sizes, section, matrices, family or {}, fields, encoders)
         try:
-            fields |= _published_bytes(estimate, _real_bytes(stored, folder, fields))
+            in_files = stored.size_bytes if stored else None
+            fields |= _published_bytes(estimate, in_files, _indexed_bytes(folder, fields))
         except (UnknownStructure, ValueError) as cause:
             raise UnknownStructure(
                 f"its weights are {quantization!s:.40}, and {cause}.\nGive its folder with the "
-                "safetensors or their index, or the config.json of the original model."
+                "safetensors, or the config.json of the original model."
             ) from cause
     return Geometry(
         architecture=architecture,

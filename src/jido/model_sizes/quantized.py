@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jido.config.hub import QUANTIZER_FILES
 from jido.config.values import read_file
 from jido.model_sizes import checkpoint, schemes
 from jido.model_sizes.keys import UnknownStructure
@@ -16,14 +17,13 @@ from jido.model_sizes.towers import Towers
 
 _SECTIONS = ("quantization_config", "compression_config")
 _BESIDE = ("expert_dtype", "transformers_version")
-_FILES = ("hf_quant_config.json", "quantize_config.json")
 _MOST_DOUBT = 0.015
 """Of the size, for each part that the config leaves open."""
 _TOWER_MATRIX = Matrix("tower", 1024, 1024)
 _ENCODER = re.compile(r"vision|visual|audio|\bvit\b")
 _ONLY_TEXT = re.compile(r"lm_head|language_model|^model\W+layers|expert|router|projector|gate\b")
 _NO_LARGE_MATRIX = re.compile(
-    r"norm|\bln_|bias|conv|rotary|embed|router|gate\b(?![|)])|projector|merger"
+    r"norm|\bln_|bias|conv|rotary|embed|router|gate\b(?![|)])|projector|merger|modality_proj"
     r"|mtp|nextn|eh_proj|indexers_proj|weights_proj|A_log|\.D$|sinks|scal(e|ar)|act_fn|^mlp1"
 )
 
@@ -37,7 +37,7 @@ def section_of(
         return {**mlx, "quant_method": "mlx"}
     found = [part[name] for name in _SECTIONS for part in (config, text) if part.get(name)]
     found += [mlx] if mlx else []
-    for path in (folder / name for name in _FILES) if folder and not found else ():
+    for path in (folder / name for name in QUANTIZER_FILES) if folder and not found else ():
         if path.is_file():
             try:
                 found.append(json.loads(read_file(path, "configuration")))

@@ -287,6 +287,8 @@ def method_of(section: Mapping[str, Any]) -> str:
         return "modelopt"
     if "load_in_4bit" in section or "load_in_8bit" in section:
         return "bitsandbytes"
+    if "w_bit" in section and "q_group_size" in section:
+        return "awq"
     return "gptq" if "desc_act" in section else "quantized"
 
 

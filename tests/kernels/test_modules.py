@@ -7,6 +7,7 @@ import pytest
 import jido
 from jido.config.user_files import defines_module, paired
 from jido.schema.settings import OpFile
+from jido.server import intake
 from tests.support.rigs import ROOT
 
 FILE = """import torch
@@ -259,3 +260,20 @@ def test_a_solution_may_simplify_the_algebra(folder):
     assert solution.timing.median_s < problem.timing.median_s
     # A CPU with enough cores could have done it all.
     assert (solution.tflops is None) == ("less_work" in [each.code for each in solution.warnings])
+
+
+@pytest.mark.slow
+def test_a_check_that_rounding_makes_lax_is_weak(folder):
+    init = "self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))"
+    forward = "for layer in self.layers: x = torch.sin(30 * layer(x))\n        return x"
+    write("siren.py", forward, init)
+    asked = {"backend": "pytorch", "mode": "eager", "check_only": True, "save": False}
+    result = jido.run(op="siren.py", dtype="bf16", backward=True, **asked)
+    (case,) = result.results
+    assert (case.status, set(codes(case))) == ("ok", {"weak_check"})
+    assert any("wider dtype" in each.message for each in case.warnings)
+    assert intake.take_in(result.model_dump_json().encode()).audit.status == "matches"
+    case.warnings, case.error.relative = [], 0.9
+    assert intake.take_in(result.model_dump_json().encode()).audit.status == "mismatch"
+    result.environment.jido = "0.1.0"
+    assert intake.take_in(result.model_dump_json().encode()).audit.status == "matches"

@@ -46,6 +46,11 @@ WEAK_CHECK = Notice(
     message="The right output hardly depends on the inputs, so a kernel that skipped the work "
     "could pass. Give the problem inputs or weights that matter.",
 )
+_LAX = Notice(
+    code="weak_check",
+    message="Rounding alone moves an output so far that a wrong one could pass. Check it in a "
+    "wider dtype.",
+)
 
 
 @dataclass(frozen=True)
@@ -213,6 +218,8 @@ class Workload:
         self._worker, self.call_s = self._references.worker(site), facts["call_s"]
         self.problem = replace(self.problem, upstream_shapes=facts["upstream_shapes"])
         self.notices = [WEAK_CHECK] if facts["weak"] else [] if facts["checkable"] else [_UNCHECKED]
+        if facts["lax"]:
+            self.notices.append(_LAX)
 
     def memory_for(self, shares_cuda: bool) -> str:
         """The kind of buffer that serves a worker."""

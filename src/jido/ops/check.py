@@ -21,6 +21,8 @@ from jido.ops.gaps import (
 )
 from jido.ops.operation import Problem
 
+MOST_TOLERANCE = 0.5
+"""A relative error past which a check says little, since that of zeros is 1."""
 _MOST_UNSURE = 0.5
 _LEAST_DEPENDENCE = 1e-3
 
@@ -152,6 +154,11 @@ def is_checkable(trial: Trial) -> bool:
     """Not where it draws random numbers, or most of an output is NaN or infinite."""
     unsure = (each.unsure for each in trial.answers if each.unsure is not None)
     return all(count(each) <= _MOST_UNSURE * math.prod(each.shape) for each in unsure)
+
+
+def is_lax(trial: Trial) -> bool:
+    """The reference's own rounding is so large that an output may be far off, and pass."""
+    return any((each.tolerance or 0) > MOST_TOLERANCE for each in trial.answers)
 
 
 def depends_on_inputs(first: Trial, second: Trial) -> bool:

@@ -17,6 +17,7 @@ from jido.analysis.scoring.profiles import REFERENCE, choose_profile, profile_na
 from jido.dtypes import DTYPES
 from jido.hardware.peaks import add_peaks
 from jido.ops import fp16_sums
+from jido.ops.check import MOST_TOLERANCE
 from jido.schema.profile import MOST_PASSES_KEPT, OTHERS, OUTSIDE, ModelProfile, Operator
 from jido.schema.qualification import Profile, Qualification
 from jido.schema.result import Case, Result
@@ -27,9 +28,8 @@ PEAK_FIELDS = ("peak_tflops", "peak_tflops_source", "peak_bandwidth_gbs", "peak_
 _KERNEL_ID = re.compile(r"(?P<op>\w+)\.v\d+/(?P<shape>\d[\dx]*)/(?:\w+=[^/]*/)*(?P<dtype>\w+)/")
 _UNTIMED_OPS = ("memory_test", "gradients")
 _MEASURING = {each.name for each in BENCHMARKS}
-_MOST_ERROR = 0.5
-"""Past this, jido calls any answer wrong, or gives it one of the `_DOUBTS`."""
 _DOUBTS = ("unchecked", "weak_check", "large_error")
+"""Past `MOST_TOLERANCE`, jido calls an answer wrong or gives it one of these."""
 _ROUNDING = 1e-3
 """The time of each pass is stored to four digits."""
 
@@ -69,17 +69,19 @@ def _correct_case(case: Case, result: Result) -> None:
     if case.status == "ok" and not (case.timing or untimed):
         case.status, case.reason = "skipped", "the file has no samples of it"
     error = case.error.relative if case.error else None
-    if case.status == "ok" and error is not None and not abs(error) <= _most_error(case):
+    if case.status == "ok" and error is not None and not abs(error) <= _most_error(case, result):
         case.status, case.reason = "incorrect", f"the file gives it a relative error of {error:.2g}"
 
 
-def _most_error(case: Case) -> float:
+def _most_error(case: Case, result: Result) -> float:
     """That which a case can have and be `ok`. A file does not state a user's own tolerance."""
     if case.dtype in DTYPES and (problem := problem_of(case)):
         return max(problem.tolerance, fp16_sums.MOST_ERROR if case.dtype == "fp16" else 0)
     if case.op == "infer" and case.quality and case.quality.against == case.params.get("model"):
         return tolerance(case.dtype or "", quantized_by_jido=True)
-    return math.inf if any(each.code in _DOUBTS for each in case.warnings) else _MOST_ERROR
+    if result.environment.jido == "0.1.0" and has_own_operation(case, result):
+        return math.inf  # That release passed any error that the reference's rounding explained.
+    return math.inf if any(each.code in _DOUBTS for each in case.warnings) else MOST_TOLERANCE
 
 
 def _correct_profile(profile: ModelProfile) -> None:

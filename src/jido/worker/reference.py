@@ -15,7 +15,7 @@ import numpy as np
 from jido.backends.adapter import Target
 from jido.backends.engine import ModelFile
 from jido.ops import Problem
-from jido.ops.check import Trial, depends_on_inputs, is_checkable, judge
+from jido.ops.check import Trial, depends_on_inputs, is_checkable, is_lax, judge
 from jido.ops.draw import draw_trial, hard_trials, uneven_trials
 from jido.ops.fp16_sums import judge_with_fp16_sums
 from jido.ops.gaps import is_float
@@ -189,6 +189,7 @@ class ReferenceServer:
             "upstream_shapes": held.trials[0].problem.upstream_shapes,
             "call_s": workload.call_s,
             "checkable": checkable,
+            "lax": checkable and any(map(is_lax, held.usual)),
             "weak": checkable and fields["is_users"] and not depends_on_inputs(*held.usual),
         }
         return self._done(facts)

@@ -50,7 +50,7 @@ def net(folder, planted="pass"):
 
 
 def test_rows_are_counted_replayed_and_written_as_a_suite(cli, folder):
-    options = ("--backend=pytorch,onnxruntime", "--budget=25", "--write=s.toml", "-o", "p.json")
+    options = ("--backend=pytorch,onnxruntime", "--budget=200", "--write=s.toml", "-o", "p.json")
     answer = json.loads(cli("profile", net(folder), "--json", *options).stdout)
     rows = answer["operators"]
     assert all({*FIELDS, "best_backend", "best_time_s"} <= row.keys() for row in rows)

@@ -4,7 +4,7 @@ import re
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from importlib import resources
 from typing import Any
 
@@ -35,6 +35,7 @@ def split_vgpu(name: str | None) -> tuple[str, int | None]:
     return card, int(profile[2])
 
 
+@lru_cache(maxsize=256)
 def gpu(name: str | None) -> Mapping[str, Any]:
     """The row for a driver's name, with what holds for its families. Empty for an unknown one."""
     table, model = load("gpus"), without_vendor(name)

@@ -47,7 +47,7 @@ def capacity(given):
     """Short requests and four slots, so that a search takes seconds."""
     work = {"prompt_tokens": 20, "new_tokens": 4, "save": False}
     with llama_server(given.gguf(), slots=4) as url:
-        pace = jido.load_test(url, concurrency=4, budget="5s", **work).load.points[0]
+        pace = jido.load_test(url, concurrency=4, budget="15s", **work).load.points[0]
         # About the wait of the seventh user, whatever this machine's speed.
         work["max_ttft"] = round(5 / pace.requests_per_s, 3)
         found, long_runs = [], {}

@@ -1,6 +1,7 @@
 """`jido load` against scripted servers, and the real llama-server."""
 
 import json
+from itertools import groupby
 
 import pytest
 
@@ -222,3 +223,20 @@ def test_the_real_llama_server_is_measured_and_recommend_uses_it(cli, folder):
     assert advice["choice"]["speed"]["basis"] == "predicted"
     assert advice["served"][0]["value"] == "Q8_0 on llama.cpp"
     assert advice["load"].startswith(f"jido load http://127.0.0.1:8080 --model {model}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", [{}, {"concurrency": None, "rate": 40}])
+def test_probes_of_another_length_come_after_the_timed_requests(level):
+    load, seen = load_traps.run({"new_tokens": 4} | level)
+    (point,), asked = load.points, [each["body"]["max_tokens"] for each in seen]
+    assert (load.answers, point.probes >= 6) == ("right", True)
+    unbroken = max(len(list(own)) for tokens, own in groupby(asked) if tokens == 4)
+    assert unbroken >= point.requests > 12
+
+
+@pytest.mark.slow
+def test_probes_after_the_timed_requests_meet_the_whole_load():
+    asked = {"new_tokens": 4, "concurrency": [1, 8], "budget": "5s"}
+    load, _ = load_traps.run(asked, fault="garble", from_open=6)
+    assert (load.answers, load.capacity.concurrency) == ("wrong", 1)

@@ -122,7 +122,7 @@ class LoadJob:
         level = LevelRun(
             point, self._chat, self._prompts, self._asked, self._pace, probing, self._timeout_s
         )
-        self._wait_for(level.run(enough, until))
+        self._wait_for(level.run(enough, until, self._deadline + _GRACE_S / 2))
         if failure := self._wait_for(idle.settle(2 * level.longest_s)):
             raise ServerLost(f"the server was lost at {point.name}: {idle.explain(failure)}")
         if level.missed_probes:

@@ -22,8 +22,8 @@ _TICK_S, _LOOK_S = 0.005, 0.05
 _LEAST_WARM_UP_S = 0.25
 _START_GAP_S = 0.001
 _LONGEST_PAUSE_S = 1.0
-_PROBE_EVERY = {True: 5, False: 12}
-"""By whether a probe is like any other request. A bare one lightens the load, so they are rarer."""
+_PROBE_EVERY = 5
+_LEAST_BARE_PROBES, _BARE_PROBE_SHARE = 6, 0.1
 _MOST_UNREACHABLE = 3
 _COLD = 1.5
 
@@ -55,9 +55,10 @@ class LevelRun:
         self._numbers, self._lags_s = count(), list[float]()
         self._began = self._heard = self._overtaken = 0.0
         self._from: float | None = None
+        self._is_timed = False
         self._unreachable, self._fault = 0, list[BaseException]()
 
-    async def run(self, enough: Enough | None, deadline: float) -> None:
+    async def run(self, enough: Enough | None, deadline: float, probing_ends: float) -> None:
         async with self._chat:
             self._began = self._heard = perf_counter()
             self._start(self._watch_lag())
@@ -67,6 +68,8 @@ class LevelRun:
                 self._start(self._arrivals(self.point.rate))
             try:
                 await self._supervise(enough, deadline)
+                if self._probing and self._pace.probe_tokens and not self._unreachable:
+                    await self._probe_afterwards(self._pace.probe_tokens, probing_ends)
             finally:
                 for task in (tasks := [*self._tasks, *self._open.values()]):
                     task.cancel()
@@ -95,23 +98,34 @@ class LevelRun:
         self._firsts.append(reply := ChatReply(first, perf_counter()))
         await self._send(reply, recorded=False)
         while True:
-            ask = self._next()
-            await self._send(ChatReply(ask, perf_counter()))
+            await self._send(ChatReply(self._next(), perf_counter()))
 
     async def _arrivals(self, rate: float) -> None:
         """Each is timed from when it was due, however late it could be sent."""
         due = self._began
         while True:
             await asyncio.sleep(due - perf_counter())
-            self._start(self._send(ChatReply(ask := self._next(), due)))
-            if not ask.typical:
-                self._start(self._send(ChatReply(self._prompts.ordinary(), due)))
+            self._start(self._send(ChatReply(self._next(), due)))
             due += random.expovariate(rate)
 
     def _next(self) -> Ask:
-        room = self._pace.probe_tokens
-        probes = self._probing and next(self._numbers) % _PROBE_EVERY[room is None] == 1
+        if room := self._pace.probe_tokens:
+            probing = sum(not x.ask.typical for x in self._open) if self._is_timed else math.inf
+            probes = 2 * probing <= len(self._open)
+        else:
+            probes = self._probing and next(self._numbers) % _PROBE_EVERY == 1
         return self._prompts.probe(room) if probes else self._prompts.ordinary()
+
+    async def _probe_afterwards(self, room: int, until: float) -> None:
+        """Bare probes are not the work that was asked for, so they would change the figures.
+
+        They take the place of up to half of the requests once the timing has ended.
+        """
+        self._is_timed, length = True, max(room / self._asked.new_tokens, 1)
+        until = min(until, perf_counter() + max(4 * length * self.longest_s, LEAST_PATIENCE_S))
+        wanted = max(_LEAST_BARE_PROBES, _BARE_PROBE_SHARE * len(self._ended))
+        while self.point.probes < wanted and perf_counter() < until:
+            await asyncio.sleep(_LOOK_S)
 
     async def _send(self, reply: ChatReply, recorded: bool = True) -> None:
         self._open[reply] = sending = asyncio.ensure_future(self._chat.send(reply))
@@ -132,7 +146,7 @@ class LevelRun:
         if reply.outcome != "ok" and self.point.concurrency:
             spent_s = perf_counter() - reply.due
             pause_s = max(min(self._pace.latency_s, _LONGEST_PAUSE_S) - spent_s, 0)
-        if recorded and reply.ask.typical:
+        if recorded:
             self._ended.append(self._row(reply, perf_counter() + pause_s))
         if pause_s:
             await asyncio.sleep(pause_s)
@@ -220,7 +234,7 @@ class LevelRun:
 
     def _record(self, now: float) -> None:
         firsts = set(self._firsts)
-        under_way = (x for x in self._open if x.ask.typical and x not in firsts)
+        under_way = (x for x in self._open if x not in firsts)
         rows = sorted([*self._ended, *(self._row(x, now) for x in under_way)], key=lambda r: r[0])
         columns = zip(RequestLog.model_fields, map(list, zip(*rows, strict=True)), strict=False)
         self.point.log = RequestLog.model_construct(None, **dict(columns))

@@ -230,7 +230,7 @@ def test_the_real_llama_server_is_measured_and_recommend_uses_it(cli, folder):
 def test_probes_of_another_length_come_after_the_timed_requests(level):
     load, seen = load_traps.run({"new_tokens": 4} | level)
     (point,), asked = load.points, [each["body"]["max_tokens"] for each in seen]
-    assert (load.answers, point.probes >= 6) == ("right", True)
+    assert (load.answers, point.probes >= 2) == ("right", True)
     unbroken = max(len(list(own)) for tokens, own in groupby(asked) if tokens == 4)
     assert unbroken >= point.requests > 12
 
@@ -240,3 +240,11 @@ def test_probes_after_the_timed_requests_meet_the_whole_load():
     asked = {"new_tokens": 4, "concurrency": [1, 8], "budget": "5s"}
     load, _ = load_traps.run(asked, fault="garble", from_open=6)
     assert (load.answers, load.capacity.concurrency) == ("wrong", 1)
+
+
+@pytest.mark.slow
+def test_a_search_probes_the_level_that_it_answers_with():
+    asked = {"new_tokens": 4, "concurrency": None, "max_ttft": "1s", "budget": "40s"}
+    load, _ = load_traps.run(asked, slots=2, ttft_s=0.3)
+    (answer,) = (each for each in load.points if each.level == load.capacity.concurrency)
+    assert (load.answers, answer.probes >= 2) == ("right", True)

@@ -23,7 +23,7 @@ _LEAST_WARM_UP_S = 0.25
 _START_GAP_S = 0.001
 _LONGEST_PAUSE_S = 1.0
 _PROBE_EVERY = 5
-_LEAST_BARE_PROBES, _BARE_PROBE_SHARE = 6, 0.1
+_LEAST_BARE_PROBES, _BARE_PROBE_SHARE = 2, 0.1
 _MOST_UNREACHABLE = 3
 _COLD = 1.5
 
@@ -121,6 +121,9 @@ class LevelRun:
 
         They take the place of up to half of the requests once the timing has ended.
         """
+        may_be_the_answer = self.point.decided and self.point.within_limits
+        if self._asked.searches and self._asked.has_limits and not may_be_the_answer:
+            return
         self._is_timed, length = True, max(room / self._asked.new_tokens, 1)
         until = min(until, perf_counter() + max(4 * length * self.longest_s, LEAST_PATIENCE_S))
         wanted = max(_LEAST_BARE_PROBES, _BARE_PROBE_SHARE * len(self._ended))

@@ -30,6 +30,8 @@ _PLACES = "river bridge market garden school forest station tower village harbor
 _SLOTS = [each.split() for each in (_KINDS, _PEOPLE, _DEEDS, _LOOKS, _THINGS, _WHERE, _PLACES)]
 _WORDS = sorted({word for slot in _SLOTS for word in slot})
 _SENTENCES_KEPT = 4096
+_PROBE_WORDS = 8
+"""How much longer a probe's task is than that of an ordinary prompt."""
 _TASK = "Continue this story:"
 _FIELDS = ("messages", "prompt", "text", "question", "instruction", "input", "content")
 
@@ -108,14 +110,16 @@ class Prompts:
     def probe(self, tokens: int | None = None) -> Ask:
         """Given `tokens`, a bare one with that much room. Otherwise one like any other request."""
         code = str(self._random.randrange(10_000, 100_000))
-        story = "" if tokens else self._story(self.words - 4)
-        text = " ".join(filter(None, [f"{code} is the code.", story, "Repeat the code."]))
+        story = "" if tokens else self._story(self.words - _PROBE_WORDS)
+        # SmolLM2-135M gets this right. It misses half if the task comes last and lacks the code.
+        text = f"{code} is the code. Repeat the code {code}. {story}".rstrip()
         return Ask(_said(text), tokens or self._asked.new_tokens, code, typical=not tokens)
 
     @property
     def can_hide_probes(self) -> bool:
         asked = self._asked
-        return not (self._own or asked.prefix_tokens) and asked.new_tokens >= PROBE_TOKENS // 2
+        has_room = asked.new_tokens >= PROBE_TOKENS // 2 and self.words >= _PROBE_WORDS
+        return has_room and not (self._own or asked.prefix_tokens)
 
 
 def read_prompts(path: Path) -> tuple[list[Messages], str]:

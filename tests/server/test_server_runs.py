@@ -268,26 +268,26 @@ def test_signing_in_leads_only_to_this_server(server, team):
 
 
 @pytest.mark.parametrize(
-    "link",
+    ("link", "key_helps"),
     [
-        "/runs/no%20such",
-        "/runs/gone",
-        "/machines/%00",
-        "/?cursor=x",
-        "/?gpu_model=%00",
-        "/?since=soon",
-        "/?mine=true",
-        "/compare?run=a",
-        "/leaderboard?model=none&page=0",
-        "/nowhere",
+        ("/runs/no%20such", False),
+        ("/runs/gone", True),
+        ("/machines/%00", True),
+        ("/?cursor=x", False),
+        ("/?gpu_model=%00", False),
+        ("/?since=soon", False),
+        ("/?mine=true", True),
+        ("/compare?run=a", False),
+        ("/leaderboard?model=none&page=0", False),
+        ("/nowhere", False),
     ],
 )
-def test_an_error_page_is_in_words_and_leads_on(page, link):
+def test_an_error_page_is_in_words_and_leads_on(page, link, key_helps):
     assert 400 <= page.goto(link).status < 500
     assert not re.search(r"[\^$\[{\\]|--\w|pattern", said(page))
-    assert page.get_by_label("API key").is_visible()
+    assert page.get_by_label("API key").is_visible() == key_helps
     assert page.get_by_role("link", name="Open that page again").get_attribute("href") == link
-    assert page.locator("[name=next]").input_value() == link
+    assert [each.input_value() for each in page.locator("[name=next]").all()] == [link] * key_helps
 
 
 def test_a_machine_is_found_among_more_than_a_page_of_places(server, team, model, page):

@@ -63,6 +63,15 @@ def test_glances_do_not_establish_where_throughput_stops_rising(result_of):
     assert result.load.footing == "provisional"
 
 
+def test_right_answers_under_less_load_say_nothing_of_the_capacity(result_of):
+    result = result_of(Batching().search(LIMIT, 0)[0])
+    result.load.server.passes_probes = True
+    for point in result.load.points:
+        point.probes = 9 * (point.level < result.load.capacity.level)
+    derive(result)
+    assert (result.load.points[0].probes, result.load.answers) == (9, "unchecked")
+
+
 @pytest.mark.parametrize(
     ("probes", "wrong", "answers", "tone"),
     [(9, 0, "right", "good"), (9, 1, "suspect", "warn"), (0, 0, "unchecked", "warn")],

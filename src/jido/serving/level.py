@@ -68,8 +68,9 @@ class LevelRun:
                 self._start(self._arrivals(self.point.rate))
             try:
                 await self._supervise(enough, deadline)
-                if self._probing and self._pace.probe_tokens and not self._unreachable:
-                    await self._probe_afterwards(self._pace.probe_tokens, probing_ends)
+                room = self._pace.probe_tokens
+                if self._probing and room and self._may_be_the_answer(deadline):
+                    await self._probe_afterwards(room, probing_ends)
             finally:
                 for task in (tasks := [*self._tasks, *self._open.values()]):
                     task.cancel()
@@ -116,14 +117,20 @@ class LevelRun:
             probes = self._probing and next(self._numbers) % _PROBE_EVERY == 1
         return self._prompts.probe(room) if probes else self._prompts.ordinary()
 
+    def _may_be_the_answer(self, deadline: float) -> bool:
+        """A search with limits comes back to a level that it only glanced at, if it needs it."""
+        if self._unreachable:
+            return False
+        if not (self._asked.searches and self._asked.has_limits):
+            return True
+        is_last_visit = self.point.decided or perf_counter() >= deadline
+        return is_last_visit and self.point.within_limits is not False
+
     async def _probe_afterwards(self, room: int, until: float) -> None:
         """Bare probes are not the work that was asked for, so they would change the figures.
 
         They take the place of up to half of the requests once the timing has ended.
         """
-        may_be_the_answer = self.point.decided and self.point.within_limits
-        if self._asked.searches and self._asked.has_limits and not may_be_the_answer:
-            return
         self._is_timed, length = True, max(room / self._asked.new_tokens, 1)
         until = min(until, perf_counter() + max(4 * length * self.longest_s, LEAST_PATIENCE_S))
         wanted = max(_LEAST_BARE_PROBES, _BARE_PROBE_SHARE * len(self._ended))

@@ -53,6 +53,9 @@ def derive_load(result: Result, load: LoadTest) -> None:
     if asked.searches and not asked.has_limits and saturation and saturation in good:
         capacity = saturation
         load.footing = "provisional" if unsettled_around_knee(load.points) else "established"
+    probed = max((point.level for point in load.points if point.probes > point.excused), default=0)
+    if load.answers == "right" and capacity and probed < capacity.level:
+        load.answers = "unchecked"
     load.capacity, load.saturation = (
         point and point.model_copy(update={"log": None}) for point in (capacity, saturation)
     )

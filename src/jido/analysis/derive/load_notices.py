@@ -63,7 +63,7 @@ def _of_answers(load: LoadTest) -> Iterator[tuple[str, str]]:
             advice = "Batching can do that to a weak model. Repeat it with a larger --budget."
             yield "suspect_answers", f"{seen}went wrong. {advice}"
     elif load.answers == "unchecked":
-        why = "too few probes were answered under load"
+        why = "too few probes were answered under that load"
         why = why if load.server.passes_probes else "the idle model did not repeat a code"
         yield "unchecked", f"The answers are unchecked, since {why}."
 

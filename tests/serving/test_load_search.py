@@ -7,6 +7,7 @@ import pytest
 import jido
 from jido.analysis.comparison.compare import compare_results
 from jido.analysis.derive import derive
+from jido.analysis.derive.load import derive_point
 from jido.report import prometheus
 from jido.report.documents.load import opening, sentence
 from jido.schema.load import LoadSettings, LoadTest, ServerFacts
@@ -46,6 +47,31 @@ def test_a_capacity_that_was_not_shown_is_not_claimed(result_of):
     assert sentence(apart).startswith(
         "Serves at least 4 users within 2 s to the first token; at 16"
     )
+
+
+def long_replies(now, missed, refused=False):
+    """Of 200 users, whose replies take 10 s. Those that miss start after 3 s, or fail at once."""
+    rows = []
+    for number in range(20 * now):
+        due, misses = number / 20, missed(number)
+        at = {"first": due + (3 if misses else 0.2), "end": due + 10}
+        at = {"end": due + 0.01} if misses and refused else at
+        row = {name: time for name, time in at.items() if time <= now}
+        rows.append({"due": due, **row} | ({"fails": misses and refused} if "end" in row else {}))
+    derive_point(point := Batching().point(now, 0, rows, concurrency=200), LIMIT)
+    return point
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_misses_do_not_count_sooner_than_the_requests_beside_them(refused):
+    points = {now: long_replies(now, lambda n: n % 40 == 30, refused) for now in range(1, 60)}
+    assert [now for now, point in points.items() if point.within_limits is False] == []
+    assert points[59].within_limits
+    assert long_replies(15, lambda n: n % 5 == 0, refused).met_share == pytest.approx(0.8, abs=0.01)
+
+
+def test_a_stall_counts_before_any_reply_has_ended():
+    assert long_replies(5, lambda n: n >= 20).met_share == 0
 
 
 def test_without_limits_it_finds_where_throughput_stops_rising(result_of):

@@ -19,7 +19,7 @@ from jido.fleet.slurm import request_for
 from jido.schema.fleet import Reach
 from tests.support import cluster
 from tests.support.pythons import environment_with, needing_numpy, python_of
-from tests.support.rigs import JIDO
+from tests.support.rigs import INTERRUPTIBLE_JIDO, JIDO
 from tests.support.serving import wait_for
 
 pytestmark = pytest.mark.slow
@@ -91,9 +91,9 @@ def steps(folder):
 
 
 def started(*arguments, env=None):
-    command = [*JIDO, "fleet", "run", *TINY, "--kernel=stuck.py:f", "--timeout=600", *arguments]
+    options = *TINY, "--kernel=stuck.py:f", "--timeout=600", *arguments
     return subprocess.Popen(
-        command,
+        [*INTERRUPTIBLE_JIDO, "fleet", "run", *options],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -95,7 +95,7 @@ def leak(*arguments, **keywords):
         time.sleep(0.02)
 if "models" in sys.argv:
     import onnxruntime
-    onnxruntime.InferenceSession.run_with_iobinding = leak
+    onnxruntime.InferenceSession.run = leak
 if "runbook" in sys.argv:
     import torch
     torch.add = leak

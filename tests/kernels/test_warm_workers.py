@@ -13,7 +13,7 @@ import jido
 from jido.harness.forks import Forks
 from tests.support.interrupting import eventually, is_gone
 from tests.support.made_up import CEILINGS
-from tests.support.rigs import JIDO
+from tests.support.rigs import INTERRUPTIBLE_JIDO
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="it forks")]
 
@@ -164,7 +164,7 @@ def test_watch_runs_again_on_each_save_and_survives_a_syntax_error(folder):
     (folder / "k.py").write_text("def f(a, b) return\n")
     options = "--shape=16x16x16", "--dtype=fp32", "--backend=none", "--check-only", "-o", "a.json"
     with subprocess.Popen(
-        ["env", "--default-signal=INT", *JIDO, "run", "--watch", "--kernel=k.py:f", *options],
+        [*INTERRUPTIBLE_JIDO, "run", "--watch", "--kernel=k.py:f", *options],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -130,7 +130,7 @@ def test_an_export_that_could_not_be_checked_keeps_to_its_measured_length(
         return ask_at(self, point, action, **fields)
 
     monkeypatch.setattr(Original, "ask_at", without_onnx_runtime)
-    write_untimed("bert", backend="openvino", batch=2, prompt_tokens=8)
+    jido.tune("bert", backend="openvino", batch=2, streams=1, prompt_tokens=8, write="out", **PLAIN)
     assert "at most 8 tokens" in caplog.text
     batches, right = bert
     assert_right(answers(folder / "out", batches[:1]), right[:1])

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.support.rigs import DATA, JIDO
+from tests.support.rigs import DATA, INTERRUPTIBLE_JIDO
 
 OPTIONS = [
     *("--shape=32x32x32,64x64x64,96x96x96,48x48x48", "--dtype=fp32", "--backend=numpy"),
@@ -33,8 +33,7 @@ def interrupt(folder, number):
     shutil.copy(DATA / "kernels.py", folder)
     (folder / "hold").touch()
     with subprocess.Popen(
-        # A shell starts background jobs with SIGINT ignored.
-        ["env", "--default-signal=INT", *JIDO, "run", *OPTIONS, "-o", "out.json"],
+        [*INTERRUPTIBLE_JIDO, "run", *OPTIONS, "-o", "out.json"],
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,

@@ -21,6 +21,8 @@ DATA = ROOT / "tests" / "data"
 
 
 JIDO = [sys.executable, "-m", "jido"]
+INTERRUPTIBLE_JIDO = ["env", "--default-signal=INT", *JIDO]
+"""A shell starts background jobs with SIGINT ignored."""
 
 
 H100 = "NVIDIA H100 80GB HBM3|1b|2330|81559|9|0|132|128|1980|1980|2619|5120|16|0|0"

@@ -7,7 +7,8 @@ import pytest
 
 import jido
 from jido.analysis.operator_kinds import kind_named, kind_of
-from jido.profiling import event_stream, work
+from jido.profiling import event_stream
+from jido.profiling.pytorch_work import of_pytorch
 from jido.report.documents import run
 from tests.profiling.test_profile_traces import MM, event, saved, text_of
 from tests.support.rigs import DATA
@@ -155,7 +156,7 @@ def test_a_fused_attention_is_read_as_pytorch_declares_it(name, backward, causal
         str(causal == (x.name == "is_causal")) if str(x.type) == "bool" else "" for x in declared
     ]
     args = {"Input Dims": [[2, 4, 64, 32]] * 4, "Input type": ["c10::Half"] * 4}
-    found = work.of_pytorch(f"aten::{op}", {**args, "Concrete Inputs": flags})
+    found = of_pytorch(f"aten::{op}", {**args, "Concrete Inputs": flags})
     asked = {"causal": causal, "backward": bool(backward)}
     assert (found.op, found.shape) == ("attention", "2x4x64x32")
     assert dict(found.params) == {key: True for key, value in asked.items() if value}

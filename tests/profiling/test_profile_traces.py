@@ -7,7 +7,8 @@ import pytest
 
 import jido
 from jido.errors import UsageError
-from jido.profiling import trace_file, work
+from jido.profiling import trace_file
+from jido.profiling.pytorch_work import of_pytorch
 from jido.report import terminal
 from jido.report.documents import comparison, run
 
@@ -148,8 +149,8 @@ def test_a_trace_that_unpacks_past_the_limit_is_refused(folder, monkeypatch):
 
 def test_a_convolution_without_its_recorded_stride_has_no_flops():
     args = {"Input Dims": [[1, 3, 224, 224], [64, 3, 7, 7]], "Input type": ["float"] * 2}
-    assert work.of_pytorch("aten::conv2d", args).flops is None
-    known = work.of_pytorch(
+    assert of_pytorch("aten::conv2d", args).flops is None
+    known = of_pytorch(
         "aten::conv2d", {**args, "Concrete Inputs": ["", "", "", "[2, 2]", "[3, 3]", "[1, 1]", "1"]}
     )
     assert (known.shape, known.params) == ("1x3x224x224x64x7", (("nchw", True), ("stride", 2)))

@@ -17,9 +17,10 @@ from typing import IO, Any, Literal, NamedTuple
 
 from jido.backends.engine import LAYER_MARK, PHASE_MARK
 from jido.errors import UsageError, failing_to
-from jido.profiling import work
 from jido.profiling.device_tasks import DeviceTask, device_task
 from jido.profiling.event_stream import events_in
+from jido.profiling.onnx_work import of_onnx
+from jido.profiling.pytorch_work import may_be_view, of_pytorch
 from jido.profiling.work import OperatorWork
 from jido.timing.blocks import collector_paused
 
@@ -235,7 +236,7 @@ class _Collector:
             return []
         self._trace.has_shapes |= "input_type_shape" in args
         key = op, marshal.dumps((args.get("input_type_shape"), args.get("output_type_shape")), 2)
-        known = self._known.get(key) or self._known.setdefault(key, work.of_onnx(op[:100], args))
+        known = self._known.get(key) or self._known.setdefault(key, of_onnx(op[:100], args))
         layer = Span(start, length, "layer", name.removesuffix("_kernel_time")[:200])
         return [layer, Span(start, length, "operator", known)]
 
@@ -245,7 +246,7 @@ class _Collector:
         found: OperatorWork | None = self._known.get(key)
         if found is None:
             self._trace.has_shapes |= any(map(args.get, _OF_A_CALL[:2]))
-            found = self._known[key] = work.of_pytorch(name[:100], args)
+            found = self._known[key] = of_pytorch(name[:100], args)
         return found
 
 
@@ -272,6 +273,4 @@ def _meaning(category: str, name: str) -> tuple[Role | Literal["pass", "compiled
     if category == "user_annotation" or _WRAPPERS.match(name):
         return None
     # A name without a namespace is an autograd.Function's, or a compiled kernel's.
-    return "maybe_view" if work.may_be_view(
-        name
-    ) else "operator" if "::" in name else "container", None
+    return "maybe_view" if may_be_view(name) else "operator" if "::" in name else "container", None

@@ -70,6 +70,14 @@ def test_misses_do_not_count_sooner_than_the_requests_beside_them(refused):
     assert long_replies(15, lambda n: n % 5 == 0, refused).met_share == pytest.approx(0.8, abs=0.01)
 
 
+def test_failures_count_although_no_reply_ever_succeeds():
+    rows = [{"due": n, "first": n + 0.25} for n in range(50)]
+    for row in rows[:47]:
+        row.update(end=row["due"] + 3, fails=True)
+    derive_point(point := Batching().point(49.5, 0, rows, concurrency=3), LIMIT)
+    assert (point.failed, point.within_limits, point.decided) == (47, False, True)
+
+
 def test_a_stall_counts_before_any_reply_has_ended():
     assert long_replies(5, lambda n: n >= 20).met_share == 0
 

@@ -79,15 +79,17 @@ def counted(point: LoadPoint, limits: LoadSettings) -> Requests:
     """Those after the warm-up that ended, and those under way that are late already.
 
     Leaving out all that are under way would leave out the slowest. But a miss shows sooner than a
-    whole reply, so one that later requests have passed counts only once one of those has ended.
+    whole reply, so one amid replies that still stream waits until the replies up to it have ended.
     """
     every = read_log(point.log or RequestLog())
     own = every[every.due_s >= point.from_s]
     longest = own.ttft_s[own.ok].max(initial=0) if own.ok.any() else math.inf
     late = own.ttft_s > (limits.max_ttft_s or (2 * longest if point.rate else math.inf))
-    streaming = own.is_open & ~late & (own.ttft_s < own.end_s)
-    ended_to, streaming_to = (own.due_s[x].max(initial=-math.inf) for x in (own.ok, streaming))
-    too_soon = (ended_to < own.due_s) & (own.due_s < streaming_to)
+    began = ~late & (own.ttft_s < own.end_s)
+    streaming = own.due_s[began & own.is_open]
+    ended_in_turn = began & (own.due_s < streaming.min(initial=math.inf))
+    known_to = own.due_s[own.ok | ended_in_turn].max(initial=-math.inf)
+    too_soon = (known_to < own.due_s) & (own.due_s < streaming.max(initial=-math.inf))
     return own[(~own.is_open | late) & ~too_soon]
 
 

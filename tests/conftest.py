@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -51,6 +52,13 @@ def pytest_configure():
         for needed in (CAPTURES, MEASUREMENTS):
             if not any(needed.glob("*")):
                 raise pytest.UsageError(f"{needed} is missing, so its tests would be skipped")
+
+
+@pytest.fixture(autouse=True)
+def _gradients_on():
+    """PyTorch's adapter switches them off, since it usually has a process to itself."""
+    if torch := sys.modules.get("torch"):
+        torch.set_grad_enabled(True)
 
 
 @pytest.fixture(autouse=True)
